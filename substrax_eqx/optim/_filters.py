@@ -1,0 +1,197 @@
+"""The filter language: which leaves of a model something applies to."""
+
+import abc
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+from ._leaves import is_none, leaves_of, only, paths_of, plain_path
+
+FilterLike: TypeAlias = Any
+"""A `Filter`, a bool, a predicate of `(leaf)` or `(path, leaf)`, or a pytree of those."""
+
+
+class Filter(abc.ABC):
+    """The base of the shipped filters, which combine with `&`, `|` and `~`."""
+
+    @abc.abstractmethod
+    def select(self, tree: PyTree) -> set[int]:
+        """The positions taken among the leaves of `tree`, where `None` counts as a leaf."""
+
+    def __and__(self, other: FilterLike) -> "Filter":
+        return _Combined(self, "&", other)
+
+    def __or__(self, other: FilterLike) -> "Filter":
+        return _Combined(self, "|", other)
+
+    def __invert__(self) -> "Filter":
+        return _Not(self)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Combined(Filter):
+    left: Filter
+    symbol: str
+    right: FilterLike
+
+    def __post_init__(self) -> None:
+        check_filter(self.right, f"The operand of {self.symbol}")
+
+    def select(self, tree: PyTree) -> set[int]:
+        left, right = select(self.left, tree), select(self.right, tree)
+        return left & right if self.symbol == "&" else left | right
+
+    def __repr__(self) -> str:
+        return f"({self.left!r} {self.symbol} {self.right!r})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Not(Filter):
+    inner: Filter
+
+    def select(self, tree: PyTree) -> set[int]:
+        return select(True, tree) - self.inner.select(tree)
+
+    def __repr__(self) -> str:
+        return f"~{self.inner!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class PathContains(Filter):
+    """Leaves whose path has `entry` as one whole attribute name, dict key or index."""
+
+    entry: str | int
+
+    def select(self, tree: PyTree) -> set[int]:
+        return {i for i, path in enumerate(paths_of(tree)) if self.entry in path}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Position:
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Where(Filter):
+    """Leaves under the node, or nodes, that `where(model)` returns, as in `eqx.tree_at`."""
+
+    where: Callable[[Any], Any]
+
+    def select(self, tree: PyTree) -> set[int]:
+        numbered = only(tree, {i: _Position(i) for i in select(True, tree)})
+        found = jax.tree.leaves(self.where(numbered))
+        return {leaf.index for leaf in found if isinstance(leaf, _Position)}
+
+
+class OfType(Filter):
+    """Leaves under any node that is an instance of one of `types`."""
+
+    def __init__(self, *types: type | tuple[type, ...]) -> None:
+        self.types = types
+
+    def select(self, tree: PyTree) -> set[int]:
+        def matches(node: Any) -> bool:
+            return isinstance(node, self.types)
+
+        nodes = jax.tree.leaves(tree, is_leaf=lambda node: node is None or matches(node))
+        flags = [matches(node) for node in nodes for _ in leaves_of(node)]
+        return {i for i, flag in enumerate(flags) if flag}
+
+    def __repr__(self) -> str:
+        return f"OfType{self.types!r}"
+
+
+class _Parameters(Filter):
+    def select(self, tree: PyTree) -> set[int]:
+        layer_state = OfType(eqx.nn.StateIndex, eqx.nn.State)
+        return select(eqx.is_inexact_array, tree) - layer_state.select(tree)
+
+    def __repr__(self) -> str:
+        return "PARAMETERS"
+
+
+PARAMETERS: Filter = _Parameters()
+"""Every inexact array that is not layer state."""
+
+
+def check_filter(chosen: FilterLike, role: str) -> None:
+    for leaf in jax.tree.leaves(chosen):
+        if isinstance(leaf, str):
+            raise TypeError(
+                f"{role} is given the string {leaf!r}, which is not a filter. "
+                f"To select by name, write PathContains({leaf!r})."
+            )
+        if isinstance(leaf, type):
+            raise TypeError(
+                f"{role} is given the class {leaf.__name__}, which is not a filter. "
+                f"To select by type, write OfType({leaf.__name__})."
+            )
+
+
+def select(chosen: FilterLike, tree: PyTree) -> set[int]:
+    """The positions of the leaves of `tree` that any kind of filter takes."""
+    if isinstance(chosen, Filter):
+        return chosen.select(tree)
+    check_filter(chosen, "A filter")
+    # A tree of bools shaped like a model is callable too, so its type must decide.
+    is_predicate = callable(chosen) and type(chosen) is not type(tree)
+    specs, prefix = jax.tree.flatten(chosen, is_leaf=lambda node: is_predicate or node is None)
+    try:
+        subtrees = prefix.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(
+            "A pytree used as a filter must have the model's structure, or a prefix of it. "
+            "To join several filters, use `|`."
+        ) from error
+
+    entries = jax.tree.leaves_with_path(tree, is_leaf=is_none)
+    taken: set[int] = set()
+    start = 0
+    for spec, subtree in zip(specs, subtrees, strict=True):
+        span = range(start, start + len(leaves_of(subtree)))
+        if isinstance(spec, Filter):
+            taken.update(start + i for i in spec.select(subtree))
+        else:
+            takes = _as_predicate(spec)
+            taken.update(i for i in span if entries[i][1] is not None and takes(*entries[i]))
+        start = span.stop
+    return taken
+
+
+def _as_predicate(spec: Any) -> Callable[[Any, Any], Any]:
+    if spec is None or getattr(spec, "dtype", type(spec)) == bool:  # noqa: E721 (NumPy's too)
+        return lambda path, leaf: spec
+    if not callable(spec):
+        raise TypeError(f"A filter holds bools and predicates, not {type(spec).__name__}.")
+    parameters = inspect.signature(spec).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    if len(required) == 2:
+        return lambda path, leaf: spec(plain_path(path), leaf)
+    return lambda path, leaf: spec(leaf)
+
+
+def trainable(wrt: FilterLike, model: PyTree) -> set[int]:
+    """The parameters that `wrt` takes. No filter makes integers or layer state trainable."""
+    positions = PARAMETERS.select(model)
+    if wrt is not PARAMETERS:
+        positions &= select(wrt, model)
+    if not positions:
+        raise ValueError(f"wrt={wrt!r:.200} selects no floating-point array of the model.")
+    return positions
+
+
+def mask_over(tree: PyTree, within: set[int], taken: set[int] | frozenset[int]) -> PyTree:
+    return only(tree, {i: i in taken for i in within})
+
+
+def mask_from_filter(params: PyTree, chosen: FilterLike) -> PyTree:
+    """A Python bool for each leaf of `params`: whether the filter takes it."""
+    return mask_over(params, select(True, params), select(chosen, params))
