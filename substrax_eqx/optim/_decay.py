@@ -1,5 +1,6 @@
 """Which leaves weight decay applies to."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,16 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from ._filters import Filter, FilterLike, mask_from_filter, mask_over, select, trainable
+from ._filters import (
+    Filter,
+    FilterLike,
+    is_function,
+    mask_from_filter,
+    mask_over,
+    select,
+    select_among,
+    trainable,
+)
 from ._leaves import plain_path
 from ._rules import OptimizerConfig, Rule
 
@@ -49,10 +59,27 @@ EXCLUDE_BIAS_AND_NORM_SCALE: Filter = _ExcludeBiasAndNormScale()
 vectors and scalars that are not named as weights."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _OptaxMask(Filter):
+    """A mask as optax takes it: a tree of bools, or a function from the parameters to one."""
+
+    mask: Any
+
+    def select(self, tree: PyTree) -> set[int]:
+        return select(self.mask(tree) if is_function(self.mask, tree) else self.mask, tree)
+
+
+def decay_filter(config: OptimizerConfig | Rule) -> FilterLike | None:
+    """A factory's own mask becomes a filter, so that it holds across groups and for anchors."""
+    if isinstance(config, Rule) and config.own_mask is not None:
+        return _OptaxMask(config.own_mask)
+    return config.weight_decay_filter
+
+
 def decayed(chosen: FilterLike | None, model: PyTree, wrt: set[int]) -> set[int]:
     if chosen is None:
         return wrt
-    positions = wrt & select(chosen, model)
+    positions = select_among(chosen, model, wrt)
     if not positions:
         raise ValueError(
             f"weight_decay_filter={chosen!r:.200} selects none of the trained parameters. "
@@ -64,10 +91,10 @@ def decayed(chosen: FilterLike | None, model: PyTree, wrt: set[int]) -> set[int]
 def weight_decay_mask(model: PyTree, config: OptimizerConfig | Rule) -> PyTree:
     """Python bools over the `wrt` leaves, true where a leaf is decayed, and `None` elsewhere."""
     wrt = trainable(config.wrt, model)
-    return mask_over(model, wrt, decayed(config.weight_decay_filter, model, wrt))
+    return mask_over(model, wrt, decayed(decay_filter(config), model, wrt))
 
 
 def mask_callable(config: OptimizerConfig | Rule) -> Callable[[PyTree], PyTree]:
     """The config's decay filter as the `mask=` function that optax calls."""
-    chosen = True if config.weight_decay_filter is None else config.weight_decay_filter
-    return lambda params: mask_from_filter(params, chosen)
+    chosen = decay_filter(config)
+    return lambda params: mask_from_filter(params, True if chosen is None else chosen)

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from ._leaves import is_none, leaves_of, only, paths_of, plain_path
+from ._leaves import is_none, leaves_of, only, paths_of, pick, plain_path
 
 FilterLike: TypeAlias = Any
 """A `Filter`, a bool, a predicate of `(leaf)` or `(path, leaf)`, or a pytree of those."""
@@ -136,13 +136,17 @@ def check_filter(chosen: FilterLike, role: str) -> None:
             )
 
 
+def is_function(chosen: Any, tree: PyTree) -> bool:
+    """A tree of bools shaped like a model is callable too, so its type must decide."""
+    return callable(chosen) and type(chosen) is not type(tree)
+
+
 def select(chosen: FilterLike, tree: PyTree) -> set[int]:
     """The positions of the leaves of `tree` that any kind of filter takes."""
     if isinstance(chosen, Filter):
         return chosen.select(tree)
     check_filter(chosen, "A filter")
-    # A tree of bools shaped like a model is callable too, so its type must decide.
-    is_predicate = callable(chosen) and type(chosen) is not type(tree)
+    is_predicate = is_function(chosen, tree)
     specs, prefix = jax.tree.flatten(chosen, is_leaf=lambda node: is_predicate or node is None)
     try:
         subtrees = prefix.flatten_up_to(tree)
@@ -166,6 +170,11 @@ def select(chosen: FilterLike, tree: PyTree) -> set[int]:
     return taken
 
 
+def select_among(chosen: FilterLike, model: PyTree, positions: set[int]) -> set[int]:
+    """Predicates meet only these leaves, so `x.ndim > 1` never meets an activation function."""
+    return positions & select(chosen, only(model, pick(model, positions)))
+
+
 def _as_predicate(spec: Any) -> Callable[[Any, Any], Any]:
     if spec is None or getattr(spec, "dtype", type(spec)) == bool:  # noqa: E721 (NumPy's too)
         return lambda path, leaf: spec
@@ -182,7 +191,7 @@ def trainable(wrt: FilterLike, model: PyTree) -> set[int]:
     """The parameters that `wrt` takes. No filter makes integers or layer state trainable."""
     positions = PARAMETERS.select(model)
     if wrt is not PARAMETERS:
-        positions &= select(wrt, model)
+        positions = select_among(wrt, model, positions)
     if not positions:
         raise ValueError(f"wrt={wrt!r:.200} selects no floating-point array of the model.")
     return positions

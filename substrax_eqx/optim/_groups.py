@@ -8,8 +8,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from ._decay import decayed
-from ._filters import PARAMETERS, FilterLike, check_filter, mask_over, select, trainable
+from ._decay import decay_filter, decayed
+from ._filters import PARAMETERS, FilterLike, check_filter, mask_over, select_among, trainable
 from ._leaves import dotted, leaves_of, paths_of
 from ._rules import (
     CLIP_FIELDS,
@@ -117,14 +117,14 @@ def _partition(model: PyTree, wrt: set[int], groups: Groups) -> dict[str, set[in
                 f"{name!r} cannot name a group: use a string without dots, other than {DEFAULT!r}, "
                 "which holds the leaves that no group takes."
             )
-        taken = select(group.where, model)
+        taken = select_among(group.where, model, wrt)
         members[name] = taken & left
         if not members[name]:
             paths = paths_of(model)
             examples = ", ".join(dotted(paths[i]) for i in sorted(wrt)[:6])
             reason = (
                 "earlier groups took all of its leaves, so list it before them"
-                if taken & wrt
+                if taken
                 else f"its filter takes no trained parameter. Their paths start: {examples}"
             )
             raise ValueError(f"Parameter group {name!r} is empty: {reason}.")
@@ -139,42 +139,62 @@ def group_masks(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -
     return {name: mask_over(model, wrt, taken) for name, taken in members.items()}
 
 
-def _rate(name: str, spec: ParamGroup, base: Any) -> tuple[Any, float]:
-    """The group's curve and its ratio."""
-    own = spec.rule.fields.get("learning_rate") if isinstance(spec.rule, Rule) else None
+def _rate(name: str, spec: ParamGroup, rule: Rule, base: Any) -> tuple[Any, float]:
+    """The group's curve and its ratio. The group's own rate wins over that of its rule."""
+    own = rule.fields.get("learning_rate") if rule is spec.rule else None
+    curve = base if rule.takes("learning_rate") else None
     if spec.ratio == 0 or spec.learning_rate == 0:
-        return base, 0.0
-    if own is not None and spec.learning_rate is None and (callable(own) or base is None):
-        return own, spec.ratio or 1.0
-    rate = own if spec.learning_rate is None else spec.learning_rate
-    if base is None and (rate is not None or spec.ratio is not None):
-        raise ValueError(f"Group {name!r} sets a rate, but the base Rule has no learning_rate.")
-    if spec.ratio is not None or rate is None:
-        return base, spec.ratio or 1.0
-    if callable(base):
+        return curve, 0.0
+    if spec.ratio is None and spec.learning_rate is None:
+        if own is None:
+            return curve, 1.0
+        if callable(own) or base is None:
+            return own, 1.0
+    if curve is None:
+        culprit = "the base Rule" if base is None else rule.name
+        raise ValueError(f"Group {name!r} sets a rate, but {culprit} has no learning_rate.")
+    if spec.ratio is not None:
+        return curve, spec.ratio
+    if callable(curve):
         raise ValueError(
             f"Group {name!r} sets a learning_rate, but the base rate is a schedule. "
             "Give the group ratio= instead."
         )
-    return base, float(rate) / float(base)
+    rate: Any = spec.learning_rate or own
+    return curve, float(rate) / float(curve)
 
 
-def _rule(name: str, spec: ParamGroup, config: OptimizerConfig | Rule, base: Rule) -> Rule:
+def _rule(
+    name: str, spec: ParamGroup, config: OptimizerConfig | Rule, base: Rule
+) -> tuple[Rule, float]:
+    """The group's rule, with its curve and decay filled in, and its ratio."""
     rule = rule_of_type(spec.rule, config) if isinstance(spec.rule, str) else spec.rule or base
+    curve, ratio = _rate(name, spec, rule, base.fields.get("learning_rate"))
+    if curve is not None:
+        rule = rule.with_fields(learning_rate=curve)
+
     anchored = not (isinstance(spec.anchor, str) and spec.anchor == "zero")
-    takes = parameters_of(rule.factory)
-    if "weight_decay" not in takes:
+    if "weight_decay" not in {*parameters_of(rule.factory), *rule.fields}:
         if spec.weight_decay or anchored:
             raise ValueError(
                 f"Group {name!r} sets {'an anchor' if anchored else 'weight_decay'}, but "
                 f"{rule.name} has no weight_decay. Use a rule that has, such as 'adamw'."
             )
-        return rule
-    if spec.weight_decay is not None:
-        return rule.with_fields(weight_decay=spec.weight_decay)
-    if anchored and "weight_decay" not in rule.fields:
-        return rule.with_fields(weight_decay=takes["weight_decay"].default)
-    return rule
+    elif spec.weight_decay is not None:
+        rule = rule.with_fields(weight_decay=spec.weight_decay)
+    if anchored:
+        pull = {field: rule.argument(field) for field in ("learning_rate", "weight_decay")}
+        for field, value in pull.items():
+            if value is None:
+                raise ValueError(f"Group {name!r} sets an anchor, so its rule needs a {field}.")
+        rule = rule.with_fields(**pull)
+
+    for field, parameter in parameters_of(rule.factory).items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_supplied = field in rule.fields or field == rule.mask_argument
+        if parameter.default is parameter.empty and not (is_variadic or is_supplied):
+            raise ValueError(f"Group {name!r}: {rule.name} needs {field}. Pass it to a Rule.")
+    return rule, ratio
 
 
 def _anchor(name: str, anchor: Any, leaves: list[Any], members: set[int]) -> Any:
@@ -197,19 +217,18 @@ def resolve(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> Re
     base = config if isinstance(config, Rule) else rule_of_type(config.optimizer_type, config)
     leaves = leaves_of(model)
     wrt = trainable(config.wrt, model)
-    base_decayed = decayed(config.weight_decay_filter, model, wrt)
+    base_decayed = decayed(decay_filter(config), model, wrt)
 
     resolved: dict[str, Group] = {}
     for name, members in _partition(model, wrt, groups).items():
         spec = (groups or {}).get(name) or ParamGroup(True)
-        rule = _rule(name, spec, config, base)
-        curve, ratio = _rate(name, spec, base.fields.get("learning_rate"))
-        own_filter = rule.weight_decay_filter if isinstance(spec.rule, Rule) else None
+        rule, ratio = _rule(name, spec, config, base)
+        own_filter = decay_filter(rule) if isinstance(spec.rule, Rule) else None
         decays = base_decayed if own_filter is None else decayed(own_filter, model, members)
         if rule.mask_argument is None and rule.fields.get("weight_decay") and members - decays:
             raise ValueError(f"Group {name!r}: {rule.name} takes no mask for the decay filter.")
         resolved[name] = Group(
-            rule=rule if curve is None else rule.with_fields(learning_rate=curve),
+            rule=rule,
             ratio=ratio,
             anchor=_anchor(name, spec.anchor, leaves, members),
             own_decay=spec.weight_decay is not None,

@@ -96,6 +96,12 @@ class Optimizer(eqx.Module):
         """One step, from gradients as `eqx.filter_grad` returns them. `extra` goes to optax."""
         params = self.params(model)
         gradients = self._trained_leaves(grads, "gradient")
+        for i, leaf in pick(params, gradients).items():
+            if gradients[i].shape != leaf.shape:  # It would broadcast, and reshape the model.
+                raise ValueError(
+                    f"The gradient of {dotted(paths_of(model)[i])} has shape {gradients[i].shape}, "
+                    f"not {leaf.shape}. Average per-example gradients before the update."
+                )
         descent = only(model, {i: steepest(widened(g)) for i, g in gradients.items()})
         with jax.named_scope(UPDATE_SCOPE):
             updates, opt_state = self.blueprint.transformation.update(

@@ -25,6 +25,11 @@ def parameters_of(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter
     return inspect.signature(factory).parameters
 
 
+def _default(factory: Callable[..., Any], name: str) -> Any:
+    default = getattr(parameters_of(factory).get(name), "default", None)
+    return None if default is inspect.Parameter.empty else default
+
+
 def alias(optimizer_type: str) -> Callable[..., optax.GradientTransformation]:
     if optimizer_type not in get_args(OptimizerType):
         raise ValueError(
@@ -95,29 +100,42 @@ class Rule:
 
     def _check(self) -> None:
         _check_shared_options(self)
-        parameters = parameters_of(self.factory)
-        unknown = (self.fields.keys() | self.fixed) - parameters.keys()
-        if unknown and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            raise ValueError(
-                f"{self.name} has no argument {min(unknown)!r}. It takes {', '.join(parameters)}."
-            )
+        for name in sorted(self.fields.keys() | self.fixed):
+            if not self.takes(name):
+                known = ", ".join(parameters_of(self.factory))
+                raise ValueError(f"{self.name} has no argument {name!r}. It takes {known}.")
         for name, zero_allowed in (("learning_rate", False), ("weight_decay", True)):
             value = self.fields.get(name)
             if value is not None and not callable(value):
                 check_number(name, value, zero_allowed=zero_allowed)
         if self.weight_decay_filter is not None and self.mask_argument is None:
             raise ValueError(f"{self.name} takes no decay mask, so no weight_decay_filter.")
-        if self.weight_decay_filter is not None and self.mask_argument in self.fields:
+        if self.weight_decay_filter is not None and self.own_mask is not None:
             raise ValueError(f"Set weight_decay_filter or {self.mask_argument}, not both.")
 
     @property
     def name(self) -> str:
-        return getattr(self.factory, "func", self.factory).__name__
+        factory = getattr(self.factory, "func", self.factory)
+        return getattr(factory, "__name__", type(factory).__name__)
 
     @property
     def mask_argument(self) -> str | None:
         parameters = parameters_of(self.factory)
         return next((name for name in ("weight_decay_mask", "mask") if name in parameters), None)
+
+    @property
+    def own_mask(self) -> Any:
+        """The decay mask given to the factory itself, or `None` where that takes every leaf."""
+        mask = self.argument(self.mask_argument) if self.mask_argument else None
+        return None if mask is True else mask
+
+    def takes(self, name: str) -> bool:
+        parameters = parameters_of(self.factory)
+        return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def argument(self, name: str) -> Any:
+        """What the factory gets for `name`: the field, else its default, else `None`."""
+        return self.fields.get(name, _default(self.factory, name))
 
     def with_fields(self, **fields: Any) -> "Rule":
         """This rule with some of the factory's arguments replaced."""
@@ -192,8 +210,8 @@ def schedulable(rule: Rule) -> list[str]:
     def can_vary(name: str, value: Any) -> bool:
         if name in _VARYING_IN_TYPES:
             return value is not None
-        if callable(value):  # A schedule, unless it is a mask or a dtype.
-            return "Schedule" in str(parameters_of(rule.factory).get(name))
+        if callable(value):  # A schedule where a float is expected; elsewhere a mask or a dtype.
+            return isinstance(_default(rule.factory, name), float)
         dtype = getattr(value, "dtype", float if isinstance(value, float) else bool)
         return jnp.issubdtype(dtype, jnp.floating) and jnp.ndim(value) == 0
 

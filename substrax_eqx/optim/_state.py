@@ -9,10 +9,9 @@ import optax
 from jaxtyping import Array, Float
 
 from ._groups import DEFAULT
-from ._wrappers import HYPERPARAMS, SwitchState
+from ._wrappers import INJECTED, SwitchState, injected_paths
 
 LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
-_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
 
 def nodes(state: Any, *types: type) -> Iterator[tuple[str, Any]]:
@@ -33,7 +32,7 @@ def has_line_search(state: optax.OptState) -> bool:
 def applied_rates(state: optax.OptState) -> dict[str, Float[Array, ""]]:
     """The injected rate that each group's last update applied."""
     rates = {}
-    for group, node in nodes(state, SwitchState, *_INJECTED):
+    for group, node in nodes(state, SwitchState, *INJECTED):
         if isinstance(node, SwitchState):
             found = _rates_of_switch(node)
         elif "learning_rate" in node.hyperparams:
@@ -69,20 +68,9 @@ class Hyperparameter(NamedTuple):
 
 
 def hyperparameters(state: Any) -> list[Hyperparameter]:
-    def scheduled_under(node: Any, prefix: Any) -> Iterator[Any]:
-        found = jax.tree.leaves_with_path(node, is_leaf=lambda x: isinstance(x, _INJECTED))
-        for path, inner in found:
-            if isinstance(inner, _INJECTED):
-                here = (*prefix, *path)
-                yield from ((here, name) for name in getattr(inner, "hyperparams_states", ()))
-                below = (*here, jax.tree_util.GetAttrKey("inner_state"))
-                yield from scheduled_under(inner.inner_state, below)
-
-    scheduled = set(scheduled_under(state, ()))
+    injected = injected_paths(state)
     return [
-        Hyperparameter(
-            _group_on(path[:-2]), path[-1].key, i, (path[:-2], path[-1].key) in scheduled
-        )
+        Hyperparameter(_group_on(path[:-2]), path[-1].key, i, injected[path])
         for i, (path, _) in enumerate(jax.tree.leaves_with_path(state))
-        if path[-2:-1] == (HYPERPARAMS,) and isinstance(path[-1], jax.tree_util.DictKey)
+        if path in injected
     ]

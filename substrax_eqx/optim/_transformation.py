@@ -10,8 +10,9 @@ import optax
 from jaxtyping import PyTree
 
 from ._groups import Group, Groups, Recipe, resolve
-from ._leaves import is_narrow, leaves_of, only, pick, widened
+from ._leaves import leaves_of, only, pick, widened
 from ._rules import OptimizerConfig, Rule, schedulable
+from ._state import has_line_search
 from ._wrappers import with_strong_state_types
 
 _CLIPS = {"max_norm": optax.clip_by_global_norm, "max_delta": optax.clip}
@@ -65,9 +66,11 @@ def _group_transformation(group: Group, dtype: Any) -> optax.GradientTransformat
     if rule.mask_argument is not None:
         # Always a function, so the state's structure does not depend on the filter.
         flags = {i: i in group.decayed for i in group.members}
-        fields.setdefault(rule.mask_argument, lambda tree: _where_present(tree, flags))
+        fields[rule.mask_argument] = lambda tree: _where_present(tree, flags)
 
     def factory(**injected: Any) -> optax.GradientTransformation:
+        if not group.members:  # An empty `default` keeps its rate. Some rules need a leaf.
+            return optax.identity()
         arguments = fields | injected
         if group.anchor == "zero":
             return rule.factory(**arguments)
@@ -121,6 +124,12 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
             name: rule.init(part(params, recipe.groups[name].members))
             for name, rule in rules.items()
         }
+        for name, state in states.items():
+            if has_line_search(state) and len(recipe.groups[name].members) < len(trained):
+                raise ValueError(
+                    f"Group {name!r} has a line search, which must move every trained parameter. "
+                    "Freeze the other groups, or drop them."
+                )
         return GroupedState(clip.init(part(params, trained)), states)
 
     def update(
@@ -137,7 +146,7 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         for i, gradient in enumerate(leaves_of(updates)):
             if gradient is not None and i not in steps:
                 steps[i] = -jnp.zeros_like(gradient)  # Adding +0.0 would change a -0.0.
-            elif gradient is not None and is_narrow(gradient):
+            elif gradient is not None:  # A wider update would promote its parameter.
                 steps[i] = steps[i].astype(gradient.dtype)
         return only(updates, steps), GroupedState(clip_state, states)
 

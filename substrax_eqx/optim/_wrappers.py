@@ -6,10 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import DictKey, GetAttrKey, KeyPath
 from jaxtyping import Array, Int32, PyTree
 
-HYPERPARAMS = jax.tree_util.GetAttrKey("hyperparams")
-"""The path entry under which `optax.inject_hyperparams` keeps its values."""
+INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+
+
+def injected_paths(state: Any, prefix: KeyPath = ()) -> dict[KeyPath, bool]:
+    """The path of each value that `optax.inject_hyperparams` holds, and if optax schedules it."""
+    paths = {}
+    for path, node in jax.tree.leaves_with_path(state, is_leaf=lambda x: isinstance(x, INJECTED)):
+        if isinstance(node, INJECTED):
+            scheduled = getattr(node, "hyperparams_states", ())
+            for name in node.hyperparams:
+                paths[*prefix, *path, GetAttrKey("hyperparams"), DictKey(name)] = name in scheduled
+            paths |= injected_paths(node.inner_state, (*prefix, *path, GetAttrKey("inner_state")))
+    return paths
 
 
 def is_weak(leaf: Any) -> bool:
@@ -61,8 +73,9 @@ def switch_at(
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         def restarted() -> optax.OptState:
             # Injected values are kept: a schedule may have written them for this very update.
+            kept = injected_paths(state.second)
             return jax.tree.map_with_path(
-                lambda path, fresh, old: old if HYPERPARAMS in path else fresh,
+                lambda path, fresh, old: old if path in kept else fresh,
                 after.init(updates if params is None else params),
                 state.second,
             )
