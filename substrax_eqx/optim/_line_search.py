@@ -41,6 +41,7 @@ def update_with_line_search(
     Returns:
         The model, the optimizer, and the loss before the update.
     """
+    trained: PyTree
     trained, rest = optimizer.partition(model)
     dtypes = {str(jnp.finfo(leaf.dtype).dtype) for leaf in jax.tree.leaves(trained)}
     if len(dtypes) > 1:

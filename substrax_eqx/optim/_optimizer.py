@@ -88,7 +88,7 @@ class Optimizer(eqx.Module):
         leaves = self._trained_leaves(model, "model")
         for i, master in self.master.items():
             # Where the leaf was changed outside the optimizer, its master copy is stale.
-            current = master.astype(leaves[i].dtype) == leaves[i]
+            current = _bits(master.astype(leaves[i].dtype)) == _bits(leaves[i])
             leaves[i] = jnp.where(current, master, widened(leaves[i]))
         return only(model, leaves)
 
@@ -142,6 +142,11 @@ UPDATE_SCOPE = "optimizer_update"
 def steepest(gradient: Array) -> Array:
     """JAX's gradient of a complex parameter is the conjugate of the direction of ascent."""
     return gradient.conj() if jnp.iscomplexobj(gradient) else gradient
+
+
+def _bits(leaf: Array) -> Array:
+    """XLA may skip a rounding that only feeds arithmetic, but not one whose bits are read."""
+    return jax.lax.bitcast_convert_type(leaf, f"uint{jnp.finfo(leaf.dtype).bits}")
 
 
 def _unshared(state: optax.OptState, params: PyTree) -> optax.OptState:
