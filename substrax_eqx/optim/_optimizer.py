@@ -28,6 +28,7 @@ class Blueprint:
     wrt: FilterLike
     trained: tuple[int, ...]
     leaf_count: int
+    size: int  # Of the trained leaves, in elements.
     recipe: Recipe | None = None
 
 
@@ -61,10 +62,9 @@ class Optimizer(eqx.Module):
                 f"Optimizer wraps an optax transformation, not {type(transformation).__name__}. "
                 "For a config or a Rule, call create_optimizer(model, config)."
             )
-        self.blueprint = Blueprint(
-            update, wrt, tuple(sorted(trained)), len(leaves_of(model)), recipe
-        )
-        leaves = {i: jnp.asarray(leaf) for i, leaf in pick(model, self.blueprint.trained).items()}
+        leaves = {i: jnp.asarray(leaf) for i, leaf in pick(model, sorted(trained)).items()}
+        size = sum(leaf.size for leaf in leaves.values())
+        self.blueprint = Blueprint(update, wrt, tuple(leaves), len(leaves_of(model)), size, recipe)
         self.master = {i: widened(leaf) for i, leaf in leaves.items() if is_narrow(leaf)}
         params = only(model, strongly_typed(leaves | self.master))
         self.opt_state = _unshared(update.init(params), params)

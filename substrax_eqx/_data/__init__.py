@@ -1,0 +1,1 @@
+"""From loaders to blocks of batches that a program can index."""

@@ -1,0 +1,83 @@
+"""One pass over a loader, for evaluation: every example once, in order."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from .._errors import SetupError
+from .._placement import Placement
+from . import loaders
+from .array_loader import ArrayLoader, is_plain_array_loader
+from .batches import Block, BlockWriter, Form, flatten_batch
+
+_Batch = tuple[Form, list[np.ndarray], bool]
+
+
+def blocks_of(
+    loader: Any, placement: Placement, role: str, limit: int | None = None
+) -> Iterator[Block]:
+    """The loader's batches, or the first `limit` of them."""
+    if is_plain_array_loader(loader):
+        batches = _array_batches(loader, placement)
+    else:
+        batches = _checked_batches(loader, role)
+        if placement.spans_processes:
+            batches = _agreed(batches, placement)
+    writer = BlockWriter(placement)
+    for count, batch in enumerate(batches, start=1):
+        writer.add(*batch)
+        yield from writer.finished()
+        if count == limit:
+            break
+    yield from writer.flush()
+
+
+def _array_batches(loader: ArrayLoader, placement: Placement) -> Iterator[_Batch]:
+    forms: dict[int, Form] = {}
+    for start in range(0, loader.examples, loader.batch_size):
+        rows = min(loader.batch_size, loader.examples - start)
+        is_whole = rows % placement.ways != 0
+        share = slice(None) if is_whole else placement.share(rows)
+        arrays = [array[start : start + rows][share] for array in loader.arrays]
+        if rows not in forms:
+            forms[rows] = loader.form(len(arrays[0]))
+        yield forms[rows], arrays, is_whole
+
+
+def _checked_batches(loader: Any, role: str) -> Iterator[_Batch]:
+    loaders.check_loader(loader, role)
+    if loaders.is_endless(loader):
+        raise SetupError(f"{role} repeats without end. Evaluation needs one finite pass.")
+    count = 0
+    for batch in loader:
+        count += 1
+        yield *flatten_batch(batch), False
+    length = loaders.length_of(loader)
+    if count == 0 or length not in (None, count):
+        raise loaders.wrong_length(role, length, count)
+
+
+def _agreed(batches: Iterator[_Batch], placement: Placement) -> Iterator[_Batch]:
+    """Where the processes' shares are uneven, or some have run out, each gets the whole batch."""
+    form, arrays, _ = next(batches)
+    while True:
+        rows = len(arrays[0]) if form.rows is None else form.rows
+        shares = placement.gather([rows])[:, 0]
+        if not shares.any():
+            return
+        if (shares == rows).all() and rows % placement.local_ways == 0:
+            yield form, arrays, False
+        else:
+            yield *flatten_batch(form.batch([_joined(x, shares) for x in arrays])), True
+        nothing = flatten_batch(form.batch([x[:0] if x.ndim else x for x in arrays]))
+        form, arrays, _ = next(batches, (*nothing, False))
+
+
+def _joined(share: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    if share.ndim == 0:
+        return share
+    padded = np.pad(share, [(0, sizes.max() - len(share))] + [(0, 0)] * (share.ndim - 1))
+    everyone = multihost_utils.process_allgather(padded)
+    return np.concatenate([part[:size] for part, size in zip(everyone, sizes, strict=True)])

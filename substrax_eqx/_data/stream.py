@@ -1,0 +1,180 @@
+"""A loader's batches, epoch after epoch, with bookmarks that put it back."""
+
+import copy
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import SetupError
+from . import loaders
+from .batches import Form, flatten_batch
+
+Batch = tuple[Form, list[np.ndarray]]
+_END = object()
+_ROLE = "The training loader"
+
+
+class Bookmark(NamedTuple):
+    """A place in the stream. Digests tell whether a replay met the same batches."""
+
+    position: int  # Batches served in all.
+    epoch: int
+    served: int  # Batches served in this epoch.
+    origin_digest: int | None  # Of the first batch of epoch 0.
+    opening_digest: int | None  # Of the first batch of this epoch.
+    last_digest: int | None
+    generator_states: list[Any]  # As this epoch opened.
+    iterator_state: Any
+    loader_state: Any
+
+
+def _digest(batch: Batch) -> int:
+    value = 0
+    for array in batch[1]:
+        sample = array.reshape(-1)[:: array.size // 4096 + 1]
+        value = zlib.crc32(sample.tobytes(), value)
+    return value
+
+
+class Stream:
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.length = loaders.length_of(loader)
+        self._position = self._epoch = self._served = 0
+        self._origin = self._opening = self._last_digest = None
+        self._last: Batch | None = None
+        self._generator_states: list[Any] = []
+        self._iterator: Iterator[Any] | None = None
+        # Taken before `iter`, which may move a loader's own state on.
+        loader_state = copy.deepcopy(loaders.get_state(loader))
+        self._open(0)
+        start = self.bookmark()._replace(loader_state=loader_state)
+        self._ahead: Batch | None = None
+        self._iterator_type = type(self._iterator)
+        self.first = self._peek()
+        self._origin = self._opening
+        self.start = start._replace(origin_digest=self._origin, opening_digest=self._origin)
+
+    def __next__(self) -> Batch:
+        try:
+            batch, self._ahead = self._ahead or self._pull(), None
+            self._position += 1
+            self._served += 1
+            if self._served == self.length:
+                batch = self._finish_epoch(batch)
+        except BaseException:
+            self._iterator = None  # A generator that raised is finished, and would look dry.
+            raise
+        self._last = batch
+        return batch
+
+    def bookmark(self) -> Bookmark:
+        if self._last is not None:
+            self._last_digest, self._last = _digest(self._last), None
+        own = loaders.get_state(self._iterator)
+        return Bookmark(
+            self._position,
+            self._epoch,
+            self._served,
+            self._origin,
+            self._opening,
+            self._last_digest,
+            self._generator_states,
+            copy.deepcopy(own),
+            copy.deepcopy(loaders.get_state(self.loader)),
+        )
+
+    def seek(self, mark: Bookmark, position: int) -> None:
+        """Goes to `position`, from a bookmark at or before it."""
+        is_on_the_way = self._iterator is not None and mark.position <= self._position <= position
+        if not (is_on_the_way or self._restore(mark) or self._replay(mark)):
+            warnings.warn(
+                f"{_ROLE} did not repeat its order when it was put back to batch {mark.position}, "
+                "so this run will not equal an uninterrupted one. Give it a seed of its own "
+                "(in PyTorch, generator=), or use sx.ArrayLoader.",
+                stacklevel=2,
+            )
+        self._skip_to(position)
+
+    def _restore(self, mark: Bookmark) -> bool:
+        """Puts the loader back by its own state, if it has one."""
+        if mark.loader_state is not None and loaders.set_state(self.loader, mark.loader_state):
+            # At an epoch's end, the next pull opens the next epoch.
+            is_done = mark.served == self.length
+            iterator = iter(()) if is_done else loaders.open_epoch(self.loader, mark.epoch)
+        elif mark.iterator_state is not None and loaders.has_state(self._iterator_type):
+            iterator = loaders.open_epoch(self.loader, mark.epoch)
+            loaders.set_state(iterator, mark.iterator_state)
+        else:
+            return False
+        self._iterator, self._ahead, self._last = iterator, None, None
+        self._position, self._epoch, self._served = mark.position, mark.epoch, mark.served
+        self._opening, self._last_digest = mark.opening_digest, mark.last_digest
+        return True
+
+    def _replay(self, mark: Bookmark) -> bool:
+        """Reads up to the bookmark again, and tells whether the batches were the same."""
+        is_unused = self._position == 0 and self._iterator is not None
+        if loaders.is_one_shot(self.loader) and not is_unused:
+            raise SetupError(
+                f"{_ROLE} is a one-shot iterator, so it cannot go back to batch {mark.position}. "
+                "Pass a list, or anything else that can be iterated again."
+            )
+        generators = loaders.generators_of(self.loader)
+        # A loader whose randomness is hidden must live through every epoch again.
+        is_hidden = mark.epoch == 0 or mark.opening_digest != mark.origin_digest
+        if generators or not (is_unused and is_hidden):
+            for generator, state in zip(generators, mark.generator_states, strict=False):
+                loaders.set_state(generator, state)
+            self._position = mark.position - mark.served
+            self._last = self._last_digest = None
+            self._open(mark.epoch)
+            self._peek()
+        self._skip_to(mark.position)
+        now = self.bookmark()
+        return (now.opening_digest, now.last_digest) == (mark.opening_digest, mark.last_digest)
+
+    def _peek(self) -> Batch:
+        form, arrays = self._pull()
+        self._ahead = form, [array.copy() for array in arrays]
+        return self._ahead
+
+    def _skip_to(self, position: int) -> None:
+        while self._position < position:
+            next(self)
+
+    def _open(self, epoch: int) -> None:
+        self._generator_states = list(map(loaders.get_state, loaders.generators_of(self.loader)))
+        self._iterator = loaders.open_epoch(self.loader, epoch)
+        self._epoch, self._served = epoch, 0
+
+    def _pull(self) -> Batch:
+        assert self._iterator is not None
+        raw = _END if self._served == self.length else next(self._iterator, _END)
+        if raw is _END and self._served and self.length in (None, self._served):
+            self._open(self._epoch + 1)
+            raw = next(self._iterator, _END)
+        if raw is _END:
+            if self._position and self.length is None:
+                raise SetupError(
+                    f"{_ROLE} ran dry after {self._position} batches, before the run's last step. "
+                    "Lower max_steps, or pass a loader that can be iterated again."
+                )
+            raise loaders.wrong_length(_ROLE, self.length, self._served)
+        batch = flatten_batch(raw)
+        if self._served == 0:
+            self._opening = _digest(batch)
+        return batch
+
+    def _finish_epoch(self, batch: Batch) -> Batch:
+        """Runs the iterator to its end, as a `for` loop would, which checks its length."""
+        assert self._iterator is not None
+        form, arrays = batch
+        if not isinstance(self.loader, list | tuple):
+            arrays = [array.copy() for array in arrays]
+        if next(self._iterator, _END) is not _END:
+            raise loaders.wrong_length(_ROLE, self.length, f"more than {self.length}")
+        return form, arrays

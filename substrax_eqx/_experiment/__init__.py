@@ -1,0 +1,1 @@
+"""What the user writes: fields, hooks, and what hooks return."""

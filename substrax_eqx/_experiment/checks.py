@@ -1,0 +1,93 @@
+"""Checks of an experiment's values against its annotations and markers."""
+
+import reprlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import jaxtyped
+
+from .._arrays import as_array
+from .._errors import SetupError
+from .markers import Marker, fields_of, mentioned
+
+
+def check_values(experiment: Any) -> None:
+    from beartype import BeartypeConf  # Slow to import.
+    from beartype.door import is_bearable
+
+    conf = BeartypeConf(is_pep484_tower=True)
+    cls = type(experiment)
+    with jaxtyped("context"):  # pyright: ignore[reportGeneralTypeIssues]
+        for name, (marker, hint) in fields_of(cls).items():
+            value, where = vars(experiment)[name], f"{cls.__name__}.{name}"
+            if not any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value)):
+                raise SetupError(f"{where} must be {_wanted(hint)}, not {_shown(value)}.")
+            if marker is Marker.GRAPH_CONST and not _hashed_by_content(value):
+                raise SetupError(
+                    f"{where} is a GraphConst, so it must be hashable by content, and "
+                    f"{_shown(value)} is not. Use a tuple or a frozen dataclass, or mark an array "
+                    "sx.Device."
+                )
+            if marker is Marker.DEVICE and not _holds_numbers(value):
+                raise SetupError(
+                    f"{where} is a Device field, which holds numbers, arrays and Modules, not "
+                    f"{_shown(value)}. Mark it sx.GraphConst."
+                )
+
+
+def is_module(node: Any) -> bool:
+    return isinstance(node, eqx.Module)
+
+
+def _ordinary_forms(value: Any) -> Iterator[Any]:
+    """The value, then what it stands for: NumPy and torch for JAX, a scalar for a number."""
+
+    def as_jax(leaf: Any) -> Any:
+        array = as_array(leaf)
+        return leaf if array is None else jnp.asarray(array)
+
+    def as_python(leaf: Any) -> Any:
+        array = as_array(leaf)
+        return array.item() if array is not None and array.ndim == 0 else as_jax(leaf)
+
+    yield value
+    yield jax.tree.map(as_python, value, is_leaf=is_module)
+    yield jax.tree.map(as_jax, value, is_leaf=is_module)
+    if isinstance(value, float):
+        yield jnp.asarray(value)
+
+
+def _hashed_by_content(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_hashed_by_content, value))
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    is_constant = value is None or callable(value) or isinstance(value, types.ModuleType)
+    return is_constant or type(value).__hash__ is not object.__hash__
+
+
+def _holds_numbers(value: Any) -> bool:
+    return all(
+        isinstance(leaf, int | float | complex | eqx.Module) or as_array(leaf) is not None
+        for leaf in jax.tree.leaves(value, is_leaf=is_module)
+    )
+
+
+def _wanted(hint: Any) -> str:
+    plain = hint.__origin__ if hasattr(hint, "__metadata__") else hint
+    name = plain.__name__ if isinstance(plain, type) else str(plain)
+    has_shape = any(hasattr(item, "dim_str") for item in mentioned(hint))
+    return f"{name} (a dimension name has one size in all fields)" if has_shape else name
+
+
+def _shown(value: Any) -> str:
+    array = as_array(value)
+    if array is not None and array.ndim:
+        return f"a {array.dtype} array of shape {array.shape}"
+    return f"the {type(value).__name__} {reprlib.repr(value)}"

@@ -1,0 +1,146 @@
+"""The class that users subclass."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+
+from .._errors import HostFieldError, SetupError, did_you_mean
+from ..optim import OptimizerConfig, ParamGroup, Rule
+from .checks import check_values
+from .markers import remember_local_names
+from .results import Loss, Step
+
+HOOKS = (
+    "build_model",
+    "loss",
+    "metrics",
+    "finalize_metrics",
+    "forward",
+    "optimizer",
+    "param_groups",
+    "schedules",
+    "optimizers",
+    "train_step",
+)
+
+
+@jax.tree_util.register_static
+class Hidden:
+    """Stands in for a Host field in the experiment that traced hooks receive."""
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field, eqx.field))
+class Experiment(eqx.Module):
+    """A model, a loss and their settings. Subclass it, add marked fields and override hooks.
+
+    A traced hook also receives whichever of these keywords it declares: `key`, `state` (the
+    `eqx.nn.State`), `step` (the traced step, from 1) and `training` (a Python bool).
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        remember_local_names(cls)
+        annotations = inspect.get_annotations(cls)
+        for name in vars(cls).keys() & cls.__dataclass_fields__.keys() - annotations.keys():
+            raise SetupError(
+                f"{cls.__name__}.{name} is assigned without an annotation, so the inherited "
+                f"field would ignore the value. Write `{name}: <type> = ...`."
+            )
+        for name, annotation in annotations.items():
+            if name in HOOKS:
+                raise SetupError(
+                    f"The field {cls.__name__}.{name} has the name of a hook. Rename it, "
+                    f"to {name}_name for example."
+                )
+            if not any(word in str(annotation) for word in ("ClassVar", "KW_ONLY", "Abstract")):
+                setattr(cls, name, _keyword_only(cls, name))
+
+    def __check_init__(self) -> None:
+        check_values(self)
+
+    if not TYPE_CHECKING:
+        # Methods stay plain methods, so `lax.scan(self.helper, ...)` never hashes a traced field.
+        def __getattribute__(self, name: str) -> Any:
+            value = object.__getattribute__(self, name)
+            if type(value) is Hidden:
+                raise HostFieldError(
+                    f"Traced code read {type(self).__name__}.{name}, a Host field. Mark it "
+                    "sx.Device[...] to make it an input of the program, or sx.GraphConst[...] "
+                    "if it shapes the program."
+                )
+            return value
+
+        def __new__(cls, *args: Any, **fields: Any) -> Self:
+            known = inspect.signature(cls.__init__).parameters
+            if not any(p.kind is p.VAR_KEYWORD for p in known.values()):
+                for name in fields.keys() - known.keys():
+                    raise TypeError(
+                        f"{cls.__name__} has no field {name!r}.{did_you_mean(name, known)}"
+                    )
+            return super().__new__(cls)
+
+    def build_model(self, key: PRNGKeyArray, /) -> PyTree | tuple[PyTree, eqx.nn.State]:
+        """Host: the model, or `(model, state)`. Required unless `model=` is passed."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> ArrayLike | Loss:
+        """Traced: the mean loss of a batch. Required, except in manual mode."""
+        raise NotImplementedError
+
+    def metrics(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
+        """Traced: per-example arrays, batch means, or `Mean`, `Sum`, `Max`, `Min` or `Concat`."""
+        return {}
+
+    def finalize_metrics(self, metrics: dict[str, Any], /) -> Mapping[str, Any]:
+        """Host: reduces to scalars whatever is not one yet."""
+        return metrics
+
+    def forward(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> PyTree:
+        """Traced: the outputs for a batch. Required for `predict` and `export`."""
+        raise NotImplementedError
+
+    def optimizer(self) -> OptimizerConfig | Rule | optax.GradientTransformation:
+        """Host: the optimizer. By default, Adam at 1e-3."""
+        return OptimizerConfig(learning_rate=1e-3)
+
+    def param_groups(self) -> dict[str, ParamGroup]:
+        """Host: the parameter groups, by name."""
+        return {}
+
+    def schedules(self) -> dict[str, Any]:
+        """Host: for each key a constant, or a factory `total -> (t -> value)`."""
+        return {}
+
+    def optimizers(self, model: Any, /) -> Mapping[str, Any]:
+        """Host, in manual mode: a dict of `Optimizer`s, which may nest."""
+        raise NotImplementedError
+
+    def train_step(
+        self, model: Any, optimizers: Any, batch: Any, /, *args: Any, **kwargs: Any
+    ) -> Step:
+        """Traced: one whole step. Defining it turns on manual mode."""
+        raise NotImplementedError
+
+
+def _keyword_only(cls: type, name: str) -> Any:
+    """The field as declared, or with the default that it inherits."""
+    declared = vars(cls).get(name, cls.__dataclass_fields__.get(name, dataclasses.MISSING))
+    if not isinstance(declared, dataclasses.Field):
+        return dataclasses.field(default=declared, kw_only=True)
+    field = copy.copy(declared)
+    field.kw_only = True
+    return field
+
+
+def with_values(experiment: Experiment, values: Mapping[str, Any]) -> Any:
+    """A copy with some fields replaced, unchecked and without running `__init__`."""
+    replaced = object.__new__(type(experiment))
+    vars(replaced).update(vars(experiment), **values)
+    return replaced

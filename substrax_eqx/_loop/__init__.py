@@ -1,0 +1,1 @@
+"""The host side of training: staging, schedules, validation and logging."""

@@ -1,0 +1,53 @@
+"""Sending the history to loggers, none of which can end the run."""
+
+import collections
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._snapshot import Progress
+from ..loggers import Logger, RunInfo
+
+
+class Log:
+    def __init__(self, loggers: Sequence[Logger], every: int, info: RunInfo) -> None:
+        self._every, self._logged = every, info.step
+        self._warned: set[int] = set()
+        self._loggers = [logger for logger in loggers if self._try(logger, "start", info)]
+
+    def catch_up(self, progress: Progress) -> None:
+        """Logs each `every`-th step and each validation since the last call."""
+        after, self._logged = self._logged, progress.step
+        if not self._loggers or after == progress.step:
+            return
+        rows: dict[int, dict[str, float]] = collections.defaultdict(dict)
+        for name, series in progress.history.series.items():
+            start = np.searchsorted(series.steps, after, side="right")
+            steps, values = series.steps[start:], series.values[start:]
+            if values.ndim == 1 and values.dtype.kind != "c":
+                wanted = slice(None) if name.startswith("val/") else steps % self._every == 0
+                numbers = values[wanted].astype(float).tolist()
+                for step, value in zip(steps[wanted].tolist(), numbers, strict=True):
+                    rows[step][name] = value
+        for step in sorted(rows):
+            for logger in self._loggers:
+                self._try(logger, "log", step, dict(rows[step]))
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            self._try(logger, "close")
+
+    def _try(self, logger: Logger, method: str, *arguments: Any) -> bool:
+        try:
+            getattr(logger, method)(*arguments)
+        except Exception as error:
+            if id(logger) not in self._warned:
+                self._warned.add(id(logger))
+                name = type(logger).__name__
+                warnings.warn(
+                    f"{name}.{method} failed, and training goes on: {error!r}", stacklevel=2
+                )
+            return False
+        return True

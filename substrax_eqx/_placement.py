@@ -1,0 +1,136 @@
+"""Where arrays live: on one device, or on a mesh that may span processes."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jaxtyping import Array, PyTree
+
+from ._arrays import bits_of, from_bits
+from ._errors import SetupError
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    mesh: Mesh | None = None
+    axis: str | None = None  # The one that batches are split over.
+    fsdp: bool = False
+    replicated: Sharding | None = None  # `None` is JAX's default device.
+
+    @classmethod
+    def of(cls, mesh: Mesh | Literal["all"] | None, fsdp: bool, model: PyTree) -> "Placement":
+        placed = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array) and x.committed]
+        own = next((x.sharding.mesh for x in placed if _is_on_mesh(x)), None)  # pyright: ignore[reportAttributeAccessIssue]
+        if isinstance(mesh, Mesh):
+            chosen, axis = mesh, "data" if "data" in mesh.axis_names else mesh.axis_names[0]
+        elif own is not None:
+            chosen, axis = own, "data" if "data" in own.axis_names else None
+            axis = axis or (own.axis_names[0] if mesh == "all" else None)
+        elif mesh == "all":
+            chosen, axis = Mesh(np.array(jax.devices()), ("data",)), "data"
+        else:
+            is_elsewhere = placed and placed[0].devices() != set(cls().devices)
+            return cls(replicated=placed[0].sharding if is_elsewhere else None)
+        # An ordinary `vmap` over a sharded batch fails on Explicit axes, and works on Auto ones.
+        auto = Mesh(chosen.devices, chosen.axis_names)
+        return cls(auto, axis, fsdp, NamedSharding(auto, PartitionSpec()))
+
+    @property
+    def ways(self) -> int:
+        """How many parts a batch is split into."""
+        return 1 if self.mesh is None or self.axis is None else self.mesh.shape[self.axis]
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @property
+    def writes(self) -> bool:
+        """Whether this is the process that writes logs and files."""
+        return not self.spans_processes or jax.process_index() == 0
+
+    @functools.cached_property
+    def devices(self) -> tuple[Any, ...]:
+        if self.mesh is not None:
+            return tuple(self.mesh.devices.flat)
+        return tuple((self.replicated or jax.device_put(np.int32(0)).sharding).device_set)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
+
+    def split(self, dimension: int) -> Sharding | None:
+        if self.mesh is None:
+            return self.replicated
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * dimension, self.axis))
+
+    def put(self, array: Any, sharding: Sharding | None = None) -> Array:
+        """Places an array that every process holds whole; by default, on every device."""
+        sharding = sharding or self.replicated
+        is_local = not isinstance(array, jax.Array) or array.is_fully_addressable
+        if sharding is None or not (self.spans_processes and is_local):
+            return jax.device_put(array, sharding)
+        host = np.asarray(bits_of(array))
+        return from_bits(
+            jax.make_array_from_callback(host.shape, sharding, host.__getitem__), array
+        )
+
+    def put_like(self, value: Any, like: Array) -> Array:
+        sharding = like.sharding if self.mesh else None
+        return self.put(np.array(value, like.dtype), sharding)
+
+    def put_parameter(self, array: Any) -> Array:
+        """Keeps the sharding that an array has. With `fsdp`, splits its largest free dimension."""
+        if self.mesh is None:
+            return self.put(array)
+        spec = [*array.sharding.spec] if _is_on_mesh(array) else []
+        spec += [None] * (array.ndim - len(spec))
+        used = set(jax.tree.leaves(spec))
+        if unknown := used - set(self.mesh.axis_names):
+            raise SetupError(f"The model is sharded over {min(unknown)!r}, which mesh= lacks.")
+        free = [i for i, size in enumerate(array.shape) if not spec[i] and size % self.ways == 0]
+        if self.fsdp and free and self.axis not in used:
+            spec[max(free, key=array.shape.__getitem__)] = self.axis
+        return self.put(array, NamedSharding(self.mesh, PartitionSpec(*spec)))
+
+    def share(self, rows: int) -> np.ndarray | slice:
+        """The rows of a batch that this process's devices hold."""
+        sharding = self.split(0)
+        if sharding is None or not self.spans_processes:
+            return slice(None)
+        held = sharding.addressable_devices_indices_map((rows,)).values()
+        return np.unique([np.arange(rows)[index] for index in held])
+
+    @property
+    def local_ways(self) -> int:
+        return len(np.arange(self.ways)[self.share(self.ways)])
+
+    def gather(self, values: Sequence[int]) -> np.ndarray:
+        """One row of integers from each process. Every process must call it."""
+        row = np.array(values, np.int32)
+        return multihost_utils.process_allgather(row) if self.spans_processes else row[None]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails in one process it fails in all, so that none waits for ever."""
+        try:
+            yield
+        except BaseException:
+            self.gather([True])
+            raise
+        if (failed := self.gather([False])).any():
+            raise failed_elsewhere(failed)
+
+
+def failed_elsewhere(flags: np.ndarray) -> RuntimeError:
+    return RuntimeError(f"Process {flags.argmax()} failed, so this one stops too. See its error.")
+
+
+def _is_on_mesh(array: Any) -> bool:
+    sharding = getattr(array, "sharding", None)
+    return isinstance(sharding, NamedSharding) and sharding.num_devices > 1

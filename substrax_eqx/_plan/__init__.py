@@ -1,0 +1,1 @@
+"""Everything that `setup` resolves and checks, once."""

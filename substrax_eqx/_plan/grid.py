@@ -1,0 +1,201 @@
+"""A sweep's grid: the plan of each member, and how many can share one program call."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._arrays import is_key, total_bytes
+from .._data.feeds import ArrayFeed, device_bytes
+from .._errors import SetupError
+from .._experiment.checks import check_values
+from .._experiment.experiment import Experiment, with_values
+from .._experiment.hooks import names_in
+from .._experiment.markers import Marker, names_marked
+from .._snapshot import Snapshot
+from .._step.modes import LineSearch, named_optimizers
+from .._step.options import arithmetic
+from ..optim._groups import Recipe
+from .bindings import Binding
+from .keys import RATE, Key, Resolver, Target, read_keys
+from .optimizers import Site
+from .plan import Plan, make_plan, trace
+from .settings import Settings
+
+Point = Sequence[Key]
+"""One member: each swept key, with its value there."""
+
+_SEED = ("seed",)
+# On CPU, stacking pays only where a step is mostly overhead, and the run outlasts the compile.
+_STACKED_FLOPS_ON_CPU = 1_000_000
+_STACKED_STEPS_ON_CPU = 200_000
+_MOST_STACKED_ON_CPU = 32
+
+
+@dataclasses.dataclass
+class Grid:
+    experiment: Experiment
+    loader: Any
+    settings: Settings
+    sources: Mapping[str, str]
+    points: list[Point]
+    _first: Plan | None = None
+
+    @staticmethod
+    def points_of(over: Mapping[str, Any]) -> list[Point]:
+        if not isinstance(over, Mapping) or not (keys := read_keys(over)):
+            raise SetupError("over= must be a dict from keys to their lists of values.")
+        axes = []
+        for key in keys:
+            values = list(key.value) if np.iterable(key.value) else []
+            if isinstance(key.value, str) or not values or any(map(callable, values)):
+                raise SetupError(f"over['{key}'] must be a list of values, not {key.value!r:.60}.")
+            axes.append([Key(key.path, value) for value in values])
+        return list(itertools.product(*axes))
+
+    def member(self, index: int) -> tuple[Plan, Snapshot]:
+        experiment, settings = self._varied(self.points[index])
+        if settings.run_dir is not None:
+            settings = dataclasses.replace(settings, run_dir=Path(settings.run_dir) / str(index))
+
+        def rebind(bindings: list[Binding], resolver: Resolver, bind: Any) -> list[Binding]:
+            # The first member checks every value, so that no mistake waits for its turn.
+            for point in self.points if self._first is None else ():
+                self._varied(point)
+                self._rebound(point, bindings, resolver, bind)
+            return self._rebound(self.points[index], bindings, resolver, bind)
+
+        plan, start = make_plan(
+            experiment, self.loader, settings, self.sources, data_of=self._first, rebind=rebind
+        )
+        if self._first is not None and _traces_alike(plan, self._first):
+            plan = dataclasses.replace(
+                plan, training=self._first.training, inference=self._first.inference
+            )
+        trace(plan, start.state)
+        self._first = self._first or plan
+        return plan, start
+
+    def _varied(self, point: Point) -> tuple[Experiment, Settings]:
+        """Device values go into the experiment itself, where host hooks see them too."""
+        device = names_marked(type(self.experiment), Marker.DEVICE)
+        named = {k.name: k.value for k in point if k.path[0] != "opt" and k.path != _SEED}
+        experiment = with_values(self.experiment, {k: v for k, v in named.items() if k in device})
+        check_values(experiment)
+        seed = next((key.value for key in point if key.path == _SEED), self.settings.seed)
+        return experiment, dataclasses.replace(self.settings, seed=seed)
+
+    def _rebound(
+        self,
+        point: Point,
+        bindings: list[Binding],
+        resolver: Resolver,
+        bind: Callable[[Target], Binding],
+    ) -> list[Binding]:
+        for target in resolver.targets([key for key in point if key.path != _SEED]):
+            if target.sites is None:
+                self._check_unscheduled(target.key, bindings)
+            else:
+                bindings = _overridden(bindings, bind(target))
+        return bindings
+
+    def _check_unscheduled(self, key: Key, bindings: Iterable[Binding]) -> None:
+        is_read = self.settings.schedules is None and key.name in names_in(
+            self.experiment.schedules
+        )
+        for binding in bindings:
+            if binding.target.sites is None and binding.key.name == key.name and not is_read:
+                raise _bound_twice(key, binding)
+
+
+def _bound_twice(key: Key, binding: Binding) -> SetupError:
+    return SetupError(
+        f"'{key}' is swept, but the schedule '{binding.key}' would overwrite each value. "
+        "Remove one of the two."
+    )
+
+
+def _overridden(bindings: Sequence[Binding], swept: Binding) -> list[Binding]:
+    """A swept value replaces a constant, and rescales a curve of rates."""
+    key, left, base = swept.key, dict(swept.writes), {}
+    for site in swept.target.sites or ():
+        if key.field in site.fixed:
+            raise SetupError(f"'{key}' is fixed at setup, so each value is a different program.")
+        if key.field in site.scheduled:
+            raise SetupError(
+                f"'{key}' cannot be swept, as the optimizer's config makes it a schedule. Give "
+                "the config a number, and move the curve to schedules()."
+            )
+        base |= {i: _base_rate(site, i) for i in site.positions[key.field] if swept.is_rate}
+    kept = []
+    for binding in bindings:
+        writes = dict(binding.writes)
+        for slot in writes.keys() & left.keys():
+            if not binding.varies:
+                del writes[slot]
+            elif swept.is_rate:
+                writes[slot] *= float(swept.constant) / base[slot.position]
+                del left[slot]
+            else:
+                raise _bound_twice(key, binding)
+        kept += (
+            [dataclasses.replace(binding, writes=writes)] if writes or not binding.writes else []
+        )
+    return [*kept, dataclasses.replace(swept, writes=left)]
+
+
+def _base_rate(site: Site, position: int) -> float:
+    return float(site.initial[position] if site.group is None else site.group.rule.fields[RATE])
+
+
+def _traces_alike(one: Plan, other: Plan) -> bool:
+    """A cheap test that spares a trace. Where it fails, the lowered programs are compared."""
+
+    def rules_of(recipe: Recipe | None) -> Any:
+        if recipe is None:
+            return object()  # A raw transformation equals no other.
+        groups = recipe.groups.values()
+        return recipe.clip, [
+            (g.rule.factory, g.rule.fields, g.ratio, g.anchor, g.members, g.decayed) for g in groups
+        ]
+
+    def statics(plan: Plan) -> tuple[Any, Any]:
+        task, training = plan.task, plan.training
+        skeletons = task.model, task.layer_state, task.fields.skeleton
+        optimizers = training.mode.optimizers.fill([0] * len(training.mode.optimizers.holes))
+        rules = [rules_of(x.blueprint.recipe) for x in named_optimizers(optimizers).values()]
+        types = [s.structure for s in skeletons], task.context_types, training.carry_types
+        return (*types, training.slots), ([s.static for s in skeletons], rules)
+
+    (exact, leaves), (other_exact, other_leaves) = statics(one), statics(other)
+    return exact == other_exact and bool(eqx.tree_equal(leaves, other_leaves))
+
+
+def can_stack(plan: Plan, start: Snapshot) -> bool:
+    """Members cross the host as NumPy, and either share one stream or index resident data."""
+    has_own_stream = isinstance(plan.feed, ArrayFeed) and not plan.feed.first.resident
+    has_keys = any(map(is_key, jax.tree.leaves((start.state, plan.task.context))))
+    is_placed = plan.task.placement.replicated is not None
+    return not (
+        has_own_stream or has_keys or is_placed or isinstance(plan.training.mode, LineSearch)
+    )
+
+
+def stack_size(plan: Plan, start: Snapshot, members: int) -> int:
+    """Chosen from the program, never from timing. Parts are equal, so all share one program."""
+    placement = plan.task.placement
+    flops, traffic = arithmetic(plan.training.for_block(plan.feed.first).equations)
+    memory = device_bytes(placement)
+    if memory is None:
+        steps = members * plan.horizon.total * plan.horizon.accum
+        pays = flops <= _STACKED_FLOPS_ON_CPU and steps >= _STACKED_STEPS_ON_CPU
+        most = _MOST_STACKED_ON_CPU if pays or not plan.feed.rewinds else 1
+    else:
+        most = max(1, memory // 4 // (traffic + total_bytes((start.state, plan.task.context))))
+    return math.ceil(members / math.ceil(members / most))

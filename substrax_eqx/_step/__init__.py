@@ -1,0 +1,1 @@
+"""The pure, traced programs, and the cache of their executables."""

@@ -1,0 +1,175 @@
+"""The three kinds of step. Each proposes a change from a batch; the fused loop may apply it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, PyTree
+
+from .._arrays import Skeleton
+from .._errors import SetupError
+from .._experiment.hooks import call_hook, defines, keywords_of
+from .._experiment.results import Loss, Step
+from ..optim import update_with_line_search
+from ..optim._groups import DEFAULT
+from ..optim._leaves import only, widened
+from ..optim._state import applied_rates, has_line_search
+from .outputs import CheckedLoss, checked_loss, new_layer_state, same_leaves
+from .state import Context, TrainState
+from .task import Task
+
+
+class Example(NamedTuple):
+    """What differs from one micro-batch to the next."""
+
+    batch: PyTree
+    key: PRNGKeyArray | None
+    step: Int32[Array, ""]
+    objective_changed: Bool[Array, ""]
+
+
+class Proposal(NamedTuple):
+    change: list[Array]  # A gradient, or the new parameters. It must be finite.
+    optimizer: list[Array]  # The new optimizer, where `change` is the new parameters.
+    layer_state: list[Array]
+    loss: Float[Array, ""]
+    weight: Float[Array, ""] | None
+    terms: dict[str, Array]
+
+
+def named_optimizers(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """Each optimizer by its path, in the order of the tree's leaves."""
+    if not isinstance(tree, Mapping):
+        return {path: tree}
+    keys = sorted(tree) if type(tree) is dict else tree
+    return {p: x for key in keys for p, x in named_optimizers(tree[key], (*path, key)).items()}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mode:
+    task: Task
+    optimizers: Skeleton
+
+    hook = "loss"
+
+    @property
+    def keywords(self) -> set[str]:
+        return keywords_of(self.task.experiment, self.hook)
+
+    def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
+        raise NotImplementedError
+
+    def apply(self, state: TrainState, proposal: Proposal) -> tuple[list[Array], list[Array]]:
+        """The new parameters and optimizer."""
+        return proposal.change, proposal.optimizer
+
+    def rates(self, optimizer_leaves: list[Array]) -> dict[str, Array]:
+        named = {}
+        for path, optimizer in named_optimizers(self.optimizers.fill(optimizer_leaves)).items():
+            rates = applied_rates(optimizer.opt_state)
+            for group, rate in rates.items():
+                is_whole = group == DEFAULT or (len(rates) == 1 and not optimizer.blueprint.recipe)
+                named["/".join(("learning_rate", *path, *([] if is_whole else [group])))] = rate
+        return named
+
+    def _call(self, state: TrainState, context: Context, example: Example, *leading: Any) -> Any:
+        return call_hook(
+            self.task.fields.traced(context.device),
+            self.hook,
+            *leading,
+            self.task.for_hooks(example.batch),
+            key=example.key,
+            state=self.task.layer_state.fill(state.layer_state),
+            step=example.step,
+            training=True,
+        )
+
+    def _loss(
+        self, model: PyTree, state: TrainState, context: Context, example: Example
+    ) -> tuple[Array, Proposal]:
+        if self.task.is_stateful and "state" not in self.keywords:
+            new_layer_state(self.task, None, [], self.hook)
+        result = self._call(state, context, example, self.task.for_hooks(model))
+        loss = checked_loss(result, self.hook)
+        return loss.value, self._proposal(loss, state)
+
+    def _proposal(self, loss: CheckedLoss, state: TrainState) -> Proposal:
+        layer_state = new_layer_state(self.task, loss.state, state.layer_state, self.hook)
+        return Proposal([], [], layer_state, loss.value, loss.weight, loss.terms)
+
+
+class Automatic(Mode):
+    def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
+        def objective(params: list[Array]) -> tuple[Array, Proposal]:
+            model = self.task.model.fill([*params, *context.frozen])
+            return self._loss(model, state, context, example)
+
+        grads, proposal = jax.grad(objective, has_aux=True)(state.params)
+        return proposal._replace(change=list(map(widened, grads)))
+
+    def apply(self, state: TrainState, proposal: Proposal) -> tuple[list[Array], list[Array]]:
+        optimizer = self.optimizers.fill(state.optimizer)
+        shape, trained = (
+            self.task.model.fill([None] * len(self.task.model.holes)),
+            optimizer.blueprint.trained,
+        )
+        params, grads = (
+            only(shape, dict(zip(trained, leaves, strict=True)))
+            for leaves in (state.params, proposal.change)
+        )
+        params, optimizer = optimizer.update(params, grads, value=proposal.loss)
+        return jax.tree.leaves(params), jax.tree.leaves(optimizer)
+
+
+class LineSearch(Mode):
+    def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
+        @jax.jit
+        def evaluate(params: list[Array]) -> tuple[Array, Proposal]:
+            model = self.task.model.fill([*params, *context.frozen])
+            return self._loss(model, state, context, example)
+
+        def params_of(model: PyTree) -> list[Array]:
+            return self.task.model.take(model)[: len(state.params)]
+
+        model, optimizer, loss = update_with_line_search(
+            self.task.model.fill([*state.params, *context.frozen]),
+            self.optimizers.fill(state.optimizer),
+            lambda model: evaluate(params_of(model))[0],
+            objective_changed=example.objective_changed,
+        )
+        # XLA drops this evaluation where the loss has neither terms nor layer state.
+        return evaluate(state.params)[1]._replace(
+            change=params_of(model), optimizer=jax.tree.leaves(optimizer), loss=loss, weight=None
+        )
+
+
+class Manual(Mode):
+    hook = "train_step"
+
+    def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
+        model, optimizers = (
+            self.task.model.fill(state.params),
+            self.optimizers.fill(state.optimizer),
+        )
+        step = self._call(state, context, example, model, optimizers)
+        if not isinstance(step, Step):
+            raise SetupError(
+                "train_step() must return sx.Step(model, optimizers, loss), not a "
+                f"{type(step).__name__}."
+            )
+        loss = checked_loss(Loss(step.loss, terms=step.terms, state=step.state), self.hook)
+        returned = "that train_step() returned"
+        return self._proposal(loss, state)._replace(
+            change=same_leaves(self.task.model, step.model, state.params, f"The model {returned}"),
+            optimizer=same_leaves(
+                self.optimizers, step.optimizers, state.optimizer, f"The dict {returned}"
+            ),
+        )
+
+
+def mode_for(task: Task, optimizers: PyTree) -> Mode:
+    skeleton, _ = Skeleton.of(optimizers)
+    if defines(task.experiment, "train_step"):
+        return Manual(task, skeleton)
+    return (LineSearch if has_line_search(optimizers.opt_state) else Automatic)(task, skeleton)

@@ -1,0 +1,156 @@
+"""Programs, and the process-wide cache of their executables.
+
+The key is the lowered text, never the Python objects that led to it. So fresh lambdas and new
+input values reuse an executable, and any edit that changes the computation does not.
+"""
+
+import collections
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jaxtyping import PyTree
+
+from .._errors import SetupError, differences
+from .._placement import Placement
+from .options import default_options
+
+_CACHE_SIZE = 64
+_COMPILER_FLAGS = ("optimization", "memory_fitting")  # JAX's settings that the text leaves out.
+_executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+_latest: dict[str, "Origin"] = {}
+compile_listeners: list[Callable[[str], None]] = []
+"""Each is told why, whenever a program compiles."""
+_log = logging.getLogger("substrax_eqx")
+
+
+def abstract(tree: PyTree) -> PyTree:
+    """Shapes, dtypes and shardings. An array that was never placed leaves its device open."""
+
+    def describe(x: Any) -> jax.ShapeDtypeStruct:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x
+        sharding = x.sharding if isinstance(x, jax.Array) and x.committed else None
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(describe, tree)
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+class Origin(NamedTuple):
+    """What went into a program, in the user's terms."""
+
+    kind: str
+    facts: Mapping[str, str]
+
+    def explained(self, before: "Origin | None") -> str:
+        if before is None:
+            return f"{self.kind}: the first of its kind"
+        changed = differences(before.facts, self.facts)
+        rest = "a hook, a global that it reads, the model's structure or the optimizer changed"
+        return f"{self.kind}: {'; '.join(changed[:4]) or rest}"
+
+
+class Program:
+    """A function of arrays, traced and lowered now, and compiled when first called.
+
+    With `carries`, its first argument is donated, and its first result is that argument's update.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        placement: Placement,
+        options: Mapping[str, Any],
+        origin: Origin,
+        carries: bool = False,
+    ) -> None:
+        self._origin = origin
+        arguments = abstract(arguments)
+        if placement.replicated is None:
+            arguments = jax.tree.map(lambda x: x.update(sharding=None), arguments)
+        results: Any = placement.replicated
+        if carries and placement.mesh is not None:
+            results = jax.tree.map(lambda x: x.sharding, arguments[0]), results
+
+        def traced(donates: bool) -> Any:
+            # Unused arguments are kept: the text would not say which ones had been dropped.
+            donated = (0,) if donates else ()
+            jitted = jax.jit(
+                function, donate_argnums=donated, keep_unused=True, out_shardings=results
+            )
+            return jitted.trace(*arguments)
+
+        with placement.tracing():
+            program = traced(carries)
+            self.equations = list(equations(program.jaxpr.jaxpr))
+            calls_host = any(
+                "callback" in e.params or e.primitive.name == "debug_print" for e in self.equations
+            )
+            if carries and calls_host:  # A callback can raise, which would lose donated inputs.
+                program = traced(False)
+            self._lowered = program.lower()
+
+        self.results = self._lowered.out_info
+        self._user_options = dict(options)
+        self._own_options = default_options(self.equations, placement.devices[0].platform)
+        self._executable: Any = None
+        # The text holds neither callbacks nor constants that JAX passes as hidden arguments.
+        self.key: Any = object()
+        self._is_shared = not (
+            calls_host or jax.config.values.get("jax_use_simplified_jaxpr_constants")
+        )
+        if self._is_shared:
+            self.key = (
+                hashlib.sha256(self._lowered.as_text().encode()).digest(),
+                jax.tree.structure((arguments, self.results)),
+                repr(sorted((self._own_options | self._user_options).items())),
+                repr(
+                    [
+                        kv
+                        for kv in jax.config.values.items()
+                        if any(f in kv[0] for f in _COMPILER_FLAGS)
+                    ]
+                ),
+                placement.devices,
+            )
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled()(*arguments)
+
+    def compiled(self) -> Any:
+        if self._executable is None:
+            self._executable = _executables.pop(self.key, None)
+            before, _latest[self._origin.kind] = _latest.get(self._origin.kind), self._origin
+            if self._executable is None:
+                for listener in compile_listeners:
+                    listener(self._origin.explained(before))
+                self._executable = self._compile()
+            self._lowered = None
+            if self._is_shared:
+                _executables[self.key] = self._executable
+                while len(_executables) > _CACHE_SIZE:
+                    _executables.popitem(last=False)
+        return self._executable
+
+    def _compile(self) -> Any:
+        assert self._lowered is not None
+        try:
+            return self._lowered.compile(self._own_options | self._user_options)
+        except jax.errors.JaxRuntimeError as error:
+            if any(name in str(error) for name in self._user_options):
+                raise SetupError(f"XLA refused compiler_options: {error}") from error
+            if not self._own_options:
+                raise
+            _log.info("Compiling without the default options, which XLA refused: %s", error)
+            self._own_options = {}
+            return self._compile()

@@ -1,0 +1,31 @@
+"""What lives on the device, as flat lists of arrays."""
+
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, UInt32
+
+
+class TrainState(NamedTuple):
+    """All that a step changes."""
+
+    params: list[Array]
+    layer_state: list[Array]
+    optimizer: list[Array]
+    ema: list[Array]
+
+
+class Context(NamedTuple):
+    """What a program reads and never changes."""
+
+    frozen: list[Array]
+    device: list[Array]
+    key_bits: UInt32[Array, " words"]
+
+
+class Slot(NamedTuple):
+    """A leaf of the optimizer, or of the Device fields, that a schedule can write."""
+
+    in_optimizer: bool
+    position: int
+    type: jax.ShapeDtypeStruct

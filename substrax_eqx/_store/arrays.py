@@ -1,0 +1,86 @@
+"""Named lists of arrays, in and out of Orbax."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from .._arrays import bits_of, from_bits, total_bytes
+from .._errors import import_extra
+from .._placement import Placement
+
+Named: TypeAlias = Sequence[tuple[str, Array]]
+Index: TypeAlias = dict[str, list[dict[str, Any]]]
+"""For each section, each array's name, dtype and shape, and where it is."""
+
+# Orbax takes a millisecond or two for each array, so the small ones share a single one.
+_PACKED, _PACKED_BYTES = "packed", 1 << 18
+
+
+def _checkpointer(placement: Placement) -> tuple[Any, Any]:
+    orbax = import_extra("orbax.checkpoint", "checkpoint")
+    options = {}
+    if jax.process_count() > 1 and not placement.spans_processes:  # This process trains alone.
+        me = jax.process_index()
+        alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        options = {"multiprocessing_options": alone}
+    handler = orbax.PyTreeCheckpointHandler(use_compression=False, **options)
+    return orbax, orbax.Checkpointer(handler, **options)
+
+
+def described(name: str, array: Any) -> dict[str, Any]:
+    return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
+
+
+def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement) -> Index:
+    index: Index = {section: [] for section in sections}
+    stored, packed, offset = {}, [np.zeros(1, np.uint8)], 1  # Orbax refuses an empty array.
+    for section, named in sections.items():
+        for i, (name, array) in enumerate(named):
+            entry, bits = described(name, array), bits_of(array)
+            is_local = bits.is_fully_addressable or bits.is_fully_replicated
+            if not bits.size or (is_local and total_bytes(bits) <= _PACKED_BYTES):
+                entry["offset"] = offset
+                packed.append(np.frombuffer(np.asarray(bits).tobytes(), np.uint8))
+                offset += packed[-1].size
+            else:
+                entry["array"] = f"{section}_{i}"
+                stored[entry["array"]] = bits
+            index[section].append(entry)
+    orbax, checkpointer = _checkpointer(placement)
+    with checkpointer:
+        item = stored | {_PACKED: np.concatenate(packed)}
+        checkpointer.save(path.absolute(), args=orbax.args.PyTreeSave(item))
+    return index
+
+
+def read_arrays(
+    path: Path, index: Index, templates: Mapping[str, Named], placement: Placement
+) -> dict[str, list[Array]]:
+    """The sections in `templates`, placed as those are, on however many devices."""
+    orbax, checkpointer = _checkpointer(placement)
+    pairs = {
+        section: [(entry, like) for entry, (_, like) in zip(index[section], named, strict=True)]
+        for section, named in templates.items()
+    }
+    wanted = {_PACKED: orbax.RestoreArgs(restore_type=np.ndarray)}
+    for entry, like in (pair for section in pairs.values() for pair in section):
+        if "array" in entry:
+            wanted[entry["array"]] = orbax.ArrayRestoreArgs(sharding=bits_of(like).sharding)
+    with checkpointer:
+        restore = orbax.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
+        stored = checkpointer.restore(path.absolute(), args=restore)
+
+    def array(entry: Mapping[str, Any], like: Array) -> Array:
+        bits = bits_of(like)
+        if "array" in entry:
+            found = stored[entry["array"]]
+        else:
+            flat = np.frombuffer(stored[_PACKED], bits.dtype, bits.size, entry["offset"])
+            found = placement.put_like(flat.reshape(bits.shape), bits)
+        return from_bits(found, like)
+
+    return {section: [array(*pair) for pair in found] for section, found in pairs.items()}

@@ -1,0 +1,236 @@
+"""One checkpoint: writing it, finding a whole one, and reading it into a run's structure."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .._arrays import Skeleton, total_bytes
+from .._data.stream import Bookmark
+from .._errors import CheckpointError, SetupError, differences
+from .._history import History
+from .._placement import Placement
+from .._snapshot import Progress, Snapshot, Stall, Standing
+from .._step.state import TrainState
+from .._step.task import Task, is_inexact
+from . import sealed, tagged_json
+from .arrays import Index, Named, described, read_arrays, write_arrays
+from .directory import FORMAT, RunDirectory
+from .history_files import HistoryWriter, read_history
+from .sealed import DamageError
+
+_RECORD, _ARRAYS, _FROZEN_INDEX = "checkpoint.json", "arrays", "index.json"
+_FROZEN_APART_BYTES = 1 << 20  # Less is cheap to repeat, which keeps each checkpoint independent.
+_COUNTERS = ("step", "skipped", "streak", "validated", "stop_reason")
+
+
+def sections_of(task: Task, state: TrainState, optimizers: Skeleton | None) -> dict[str, Named]:
+    def named(names: Sequence[str], arrays: Sequence[Any]) -> Named:
+        return list(zip(names, arrays, strict=False))
+
+    names, changing = task.model.names, len(state.params)
+    averaged = [name for name, param in named(names, state.params) if is_inexact(param)]
+    sections = {
+        "params": named(names, state.params),
+        "frozen": named(names[changing:], task.context.frozen),
+        "layer_state": named(task.layer_state.names, state.layer_state),
+        "ema": named(averaged, state.ema),
+    }
+    return sections | (
+        {"optimizer": named(optimizers.names, state.optimizer)} if optimizers else {}
+    )
+
+
+def _bookmark_name(placement: Placement) -> str:
+    if placement.spans_processes:
+        return f"loader-{jax.process_index()}-of-{jax.process_count()}.json"
+    return "loader.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointWriter:
+    directory: RunDirectory
+    task: Task
+    optimizers: Skeleton
+    description: Mapping[str, Any]
+    history: HistoryWriter
+
+    def write(self, snapshot: Snapshot) -> None:
+        sections = sections_of(self.task, snapshot.state, self.optimizers)
+        if total_bytes(self.task.context.frozen) > _FROZEN_APART_BYTES:
+            self._write_frozen(sections.pop("frozen"))
+        progress, placement = snapshot.progress, self.task.placement
+        folder = self.directory.checkpoint(progress.step)
+        temporary = self._started(folder)
+        if progress.bookmark is not None:
+            sealed.write_json(temporary / _bookmark_name(placement), _storable(progress.bookmark))
+        index = write_arrays(temporary / _ARRAYS, sections, placement)
+        with placement.together():
+            if placement.writes:
+                record = {
+                    "format": FORMAT,
+                    **{name: getattr(progress, name) for name in _COUNTERS},
+                    "standing": dataclasses.asdict(progress.standing),
+                    **self.description,
+                    "history": self.history.append(progress.history),
+                    "arrays": index,
+                }
+                sealed.write_json(temporary / _RECORD, record)
+                sealed.seal(folder)
+
+    def _write_frozen(self, frozen: Named) -> None:
+        folder, placement = self.directory.frozen, self.task.placement
+        if not placement.gather([folder.exists()]).any():
+            temporary = self._started(folder)
+            index = write_arrays(temporary / _ARRAYS, {"frozen": frozen}, placement)
+            with placement.together():
+                if placement.writes:
+                    sealed.write_json(temporary / _FROZEN_INDEX, index)
+                    sealed.seal(folder)
+
+    def _started(self, folder: Path) -> Path:
+        temporary = sealed.temporary_for(folder)
+        with self.task.placement.together():
+            if self.task.placement.writes:
+                temporary.mkdir(parents=True)
+        return temporary
+
+
+def _storable(bookmark: Bookmark) -> dict[str, Any]:
+    """A state that JSON cannot hold is left out, and the loader is then put back by replay."""
+    stored: dict[str, Any] = dict.fromkeys(Bookmark._fields)
+    for name, value in bookmark._asdict().items():
+        with contextlib.suppress(TypeError):
+            stored[name] = tagged_json.encoded(value)
+    return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose files have passed their checksums."""
+
+    directory: RunDirectory
+    record: Mapping[str, Any]
+    history: History
+    lost_history: Sequence[DamageError]
+
+    @classmethod
+    def at(cls, directory: RunDirectory, step: int) -> "Checkpoint":
+        folder = directory.checkpoint(step)
+        sealed.verify(folder)
+        record = sealed.read_json(folder / _RECORD)
+        directory.check_format(record)
+        return cls(directory, record, *read_history(directory.history, record["history"]))
+
+    @classmethod
+    def latest(cls, directory: RunDirectory) -> "Checkpoint":
+        """The latest that is whole; failing that, the latest whose arrays are."""
+        problems, found = {}, None
+        for step in reversed(directory.steps()):
+            try:
+                checkpoint = cls.at(directory, step)
+            except DamageError as error:
+                problems[step] = error
+                continue
+            if not checkpoint.lost_history:
+                found = checkpoint
+                break
+            problems[step], found = checkpoint.lost_history[0], found or checkpoint
+        if found is None:
+            reasons = "; ".join(map(str, problems.values())) or "none has been saved yet"
+            raise CheckpointError(f"{directory.path} has no whole checkpoint: {reasons}.")
+        for step, problem in problems.items():
+            if step > found.step:
+                warnings.warn(
+                    f"The checkpoint of step {step} is damaged: {problem}. "
+                    f"Using that of step {found.step}.",
+                    stacklevel=2,
+                )
+        return found
+
+    @property
+    def step(self) -> int:
+        return self.record["step"]
+
+    @property
+    def standing(self) -> Standing:
+        stored = self.record["standing"]
+        return Standing(**stored | {"stalls": {k: Stall(*v) for k, v in stored["stalls"].items()}})
+
+    def read(
+        self, task: Task, like: TrainState, optimizers: Skeleton | None
+    ) -> tuple[Snapshot, list[Any]]:
+        """The snapshot and the frozen arrays. `like` gives the structure and the placement."""
+        folder, placement = self.directory.checkpoint(self.step), task.placement
+        templates, index = sections_of(task, like, optimizers), self.record["arrays"]
+        sources = [(folder, index, {k: v for k, v in templates.items() if k in index})]
+        if "frozen" not in index and task.context.frozen:
+            frozen = self.directory.frozen
+            try:
+                sealed.verify(frozen)
+            except DamageError as error:
+                raise DamageError(f"The frozen weights are damaged: {error}.") from None
+            sources.append(
+                (frozen, sealed.read_json(frozen / _FROZEN_INDEX), {"frozen": templates["frozen"]})
+            )
+        for _, stored, wanted in sources:
+            self._check_structure(stored, wanted)
+        arrays: dict[str, list[Any]] = {"optimizer": [], "frozen": []}
+        for path, stored, wanted in sources:
+            arrays |= read_arrays(path / _ARRAYS, stored, wanted, placement)
+
+        for damage in self.lost_history:
+            warnings.warn(f"{damage}. The run goes on without that series.", stacklevel=2)
+        bookmark = None
+        if (path := folder / _bookmark_name(placement)).exists():
+            bookmark = Bookmark(
+                **{k: tagged_json.decoded(v) for k, v in sealed.read_json(path).items()}
+            )
+        applied = {
+            name.removeprefix("device/"): v
+            for name, v in self.history.at(self.step).items()
+            if name.startswith("device/")
+        }
+        progress = Progress(
+            **{name: self.record[name] for name in _COUNTERS},
+            history=self.history,
+            device_values={k: v for k, v in applied.items() if k in task.fields.positions},
+            bookmark=bookmark,
+            standing=self.standing,
+        )
+        return Snapshot(
+            TrainState(*(arrays[name] for name in TrainState._fields)), progress
+        ), arrays["frozen"]
+
+    def refuse_changes(self, before: Mapping[str, str], now: Mapping[str, str]) -> None:
+        if changed := differences(before, now):
+            more = f" And {len(changed) - 5} more." if len(changed) > 5 else ""
+            raise SetupError(
+                f"{self.directory.path} holds a different run: {'; '.join(changed[:5])}.{more} "
+                "Undo the change, or choose another run_dir."
+            )
+
+    def _check_structure(self, index: Index, templates: Mapping[str, Named]) -> None:
+        def kinds(section: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+            return {f"{_LABELS[section]} {e['name']}": f"{e['dtype']}{e['shape']}" for e in entries}
+
+        for section, named in templates.items():
+            now = kinds(section, [described(*pair) for pair in named])
+            before = kinds(section, index[section])
+            self.refuse_changes(before, now)
+            self.refuse_changes(
+                {"the order of leaves": str(list(before))}, {"the order of leaves": str(list(now))}
+            )
+
+
+_LABELS = {
+    "params": "the trained leaf",
+    "frozen": "the frozen leaf",
+    "layer_state": "the layer state",
+    "ema": "the ema of",
+    "optimizer": "the optimizer's",
+}

@@ -1,0 +1,142 @@
+"""Starting from a run directory: to train on, or to load for inference."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import warnings
+from typing import Literal
+
+from .._errors import CheckpointError, SetupError, differences, import_extra
+from .._experiment.describe import graph_constants
+from .._experiment.experiment import Experiment
+from .._plan.description import choices, identity
+from .._plan.model import obtain_model
+from .._plan.plan import Plan, root_keys
+from .._plan.settings import Settings
+from .._snapshot import Snapshot
+from .._step.task import Task, is_inexact
+from ..optim._leaves import dotted, paths_of, widened
+from .checkpoint import Checkpoint
+from .directory import RunDirectory
+from .sealed import DamageError
+
+
+def open_directory(plan: Plan, fresh: Snapshot) -> tuple[Plan, Snapshot]:
+    """Checks that the run may use its directory, and with `resume` continues from it."""
+    if plan.directory is None:
+        return plan, fresh
+    if importlib.util.find_spec("orbax") is None:  # Imported later, off the training thread.
+        import_extra("orbax.checkpoint", "checkpoint")
+    directory, placement = RunDirectory(plan.directory), plan.task.placement
+    with contextlib.ExitStack() as stack:
+        with placement.together():
+            if placement.writes:
+                stack.enter_context(directory.locked())
+        with placement.together():
+            run_id, steps = directory.run_id(), directory.steps()
+            _check_may_use(directory, plan.settings.resume)
+        if not steps:
+            return dataclasses.replace(plan, run_id=run_id or plan.run_id), fresh
+        checkpoint = Checkpoint.latest(directory)
+        plan, snapshot = _resumed(plan, fresh, checkpoint)
+        with placement.together():
+            for step in steps if placement.writes else ():
+                if step > checkpoint.step:
+                    directory.set_aside(step)
+    return dataclasses.replace(plan, run_id=run_id or checkpoint.record["run_id"]), snapshot
+
+
+def _check_may_use(directory: RunDirectory, resume: bool) -> None:
+    contents = directory.contents()
+    holds_a_run = directory.info in contents or any(directory.checkpoints.glob("*/checkpoint.json"))
+    if holds_a_run and not resume:
+        raise SetupError(
+            f"{directory.path} already holds a run. Pass resume=True to continue it, or choose "
+            "another run_dir."
+        )
+    if contents and not holds_a_run:
+        raise SetupError(
+            f"{contents[0]} is not a run's, and would be overwritten. Choose another run_dir."
+        )
+
+
+def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan, Snapshot]:
+    record, optimizers = checkpoint.record, plan.training.mode.optimizers
+    checkpoint.refuse_changes(record["identity"], identity(plan))
+    if checkpoint.standing.best_step is not None:
+        monitors = ({"monitor": " ".join(m)} for m in (record["monitor"], plan.settings.monitored))
+        checkpoint.refuse_changes(*monitors)
+    if checkpoint.step > plan.horizon.total:
+        raise SetupError(
+            f"{checkpoint.directory.path} is at step {checkpoint.step}, past this run's horizon of "
+            f"{plan.horizon.total} steps. Lengthen the run, or read it with sx.load."
+        )
+    (state, progress), frozen = checkpoint.read(plan.task, fresh.state, optimizers)
+    for i, value in plan.hyperparameters.items():
+        if value is not None and repr(value) != record["hyperparameters"].get(str(i)):
+            state.optimizer[i] = fresh.state.optimizer[i]
+
+    best, best_step = None, progress.standing.best_step
+    if best_step == checkpoint.step:
+        best = Snapshot(state, progress)
+    elif best_step in checkpoint.directory.steps():
+        try:
+            best, _ = Checkpoint.at(checkpoint.directory, best_step).read(
+                plan.task, fresh.state, optimizers
+            )
+        except DamageError as error:
+            warnings.warn(f"The best checkpoint is damaged: {error}.", stacklevel=2)
+    # A field that no longer varies takes the value that it is given now.
+    varying = {b.key.name for b in plan.bindings if b.varies and b.target.sites is None}
+    device_values = {k: v for k, v in progress.device_values.items() if k in varying}
+    progress = dataclasses.replace(
+        progress, best=best, device_values={**fresh.progress.device_values, **device_values}
+    )
+    plan.task.context.frozen[:] = frozen  # In place, so that nothing keeps the fresh ones alive.
+    changes = differences(record["choices"], choices(plan))
+    plan = dataclasses.replace(plan, resumed_at=checkpoint.step, changes=changes)
+    return plan, Snapshot(state, progress)
+
+
+def load_checkpoint(
+    experiment: Experiment, settings: Settings, which: Literal["best", "latest"] | int | None
+) -> tuple[Task, Snapshot, int]:
+    """The task and the snapshot, without an optimizer, and the run's horizon."""
+    assert settings.run_dir is not None
+    checkpoint = _chosen(RunDirectory(settings.run_dir), which)
+    record = checkpoint.record
+    stored = {k: v for k, v in record["identity"].items() if k.startswith("GraphConst ")}
+    checkpoint.refuse_changes(stored, graph_constants(experiment))
+
+    model_key, key = root_keys(int(record["identity"]["seed"]))
+    model, layer_state, placement = obtain_model(experiment, settings, model_key)
+    trained = {entry["name"] for entry in record["arrays"]["params"]}
+    changing = [i for i, path in enumerate(paths_of(model)) if dotted(path) in trained]
+    autocasts = (settings.precision or record["choices"]["precision"]) == "bfloat16"
+    task, like = Task.of(experiment, model, layer_state, changing, key, placement, autocasts, None)
+    if record["arrays"]["ema"]:
+        like = like._replace(ema=[widened(param) for param in like.params if is_inexact(param)])
+    snapshot, frozen = checkpoint.read(task, like, None)
+    task.context.frozen[:] = frozen
+    return task, snapshot, record["total_steps"]
+
+
+def _chosen(directory: RunDirectory, which: Literal["best", "latest"] | int | None) -> Checkpoint:
+    if not directory.contents():
+        raise CheckpointError(f"{directory.path} holds no run.")
+    directory.run_id()  # Checks the format.
+    if which not in ("best", "latest", None):
+        if which not in directory.steps():
+            raise CheckpointError(
+                f"which is 'best', 'latest' or a step in {directory.steps()}, not {which!r}."
+            )
+        return Checkpoint.at(directory, int(which))
+    latest = Checkpoint.latest(directory)
+    best_step = latest.standing.best_step
+    if which == "best" and best_step is None:
+        raise SetupError(
+            f"The run in {directory.path} has no validation, so no best. Use 'latest'."
+        )
+    if which == "latest" or best_step in (None, latest.step):
+        return latest
+    return Checkpoint.at(directory, best_step)

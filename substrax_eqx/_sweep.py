@@ -1,0 +1,141 @@
+"""A grid of runs on one compiled program."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from ._data.array_loader import is_count
+from ._errors import SetupError
+from ._experiment.describe import shown
+from ._experiment.experiment import Experiment
+from ._loop.driver import Driver
+from ._plan.grid import Grid, can_stack, stack_size
+from ._plan.plan import Plan, check_experiment
+from ._plan.report import table
+from ._plan.settings import read_settings
+from ._run import Run, as_run
+from ._snapshot import Snapshot
+from ._store.resume import open_directory
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep(Sequence[Run]):
+    """The runs of a sweep, in `itertools.product` order. Printing it gives a table."""
+
+    runs: Sequence[Run]
+    points: Sequence[Mapping[str, Any]]
+    """Each run's value for each swept key."""
+    _ranked_by: tuple[str, str]
+
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Run]: ...
+    def __getitem__(self, index: int | slice) -> Run | Sequence[Run]:
+        return self.runs[index]
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def best(self) -> Run:
+        """The member whose `monitor` ended best, or without `val` its training loss.
+
+        A member that diverged is never the best.
+        """
+        if (index := self._best_index()) is None:
+            raise SetupError(f"No member of this sweep has a finite {self._ranked_by[0]}.")
+        return self.runs[index]
+
+    def table(self) -> str:
+        """A row for each member: its values, its result, and why it stopped."""
+        best = self._best_index()
+        rows = [
+            [
+                f"{i}{' *' * (i == best)}",
+                *map(shown, point.values()),
+                f"{self._score(run):.4g}",
+                f"{run.step:,}",
+                str(run.stop_reason),
+            ]
+            for i, (point, run) in enumerate(zip(self.points, self.runs, strict=True))
+        ]
+        return table(["run", *self.points[0], self._ranked_by[0], "step", "stopped"], rows)
+
+    __repr__ = table
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.table())}</pre>"
+
+    def _score(self, run: Run) -> float:
+        name = self._ranked_by[0]
+        values = run.history.get(name, np.empty(0))
+        if run.stop_reason == "diverged" or not len(values):
+            return math.nan
+        # One batch's loss is noise, so the last twentieth of the run stands for it.
+        return float(values[-(len(values) // 20 + 1) :].mean() if name == "loss" else values[-1])
+
+    def _best_index(self) -> int | None:
+        sign = 1 if self._ranked_by[1] == "min" else -1
+        scores = {i: sign * self._score(run) for i, run in enumerate(self.runs)}
+        return min(
+            (i for i in scores if math.isfinite(scores[i])), key=scores.__getitem__, default=None
+        )
+
+
+def sweep(
+    experiment: Experiment,
+    loader: Any = None,
+    over: Mapping[str, Any] | None = None,
+    *,
+    parallel: int | None = None,
+    **settings: Any,
+) -> Sweep:
+    """Trains every combination of the values in `over`. A member that diverges stops alone.
+
+    Args:
+        over: Lists of values, for `seed` or for any key that a schedule could have. A
+            `learning_rate` rescales a scheduled curve by `value / base rate`.
+        parallel: How many members train at once, under `vmap`. By default it is chosen from the
+            size of the step and of the device's memory.
+        **settings: As for `train`. Member `i` writes to `<run_dir>/<i>`.
+    """
+    check_experiment(experiment)
+    grid = Grid(
+        experiment, loader, *read_settings(experiment, settings), Grid.points_of(over or {})
+    )
+    if grid.settings.loggers:
+        raise SetupError(
+            "A logger records one run. For a sweep, pass run_dir= and read each log there."
+        )
+    if parallel is not None and not is_count(parallel):
+        raise SetupError(f"parallel must be an integer > 0, not {parallel!r}.")
+
+    count, starts = len(grid.points), [grid.member(0)]
+    size = min(count, parallel or stack_size(*starts[0], count)) if can_stack(*starts[0]) else 1
+    if size < count and not starts[0][0].feed.rewinds:
+        raise SetupError("This sweep reads the loader several times, so it cannot be one-shot.")
+    runs: list[Run] = []
+    while len(runs) < count:
+        first, end = len(runs), min(count, len(runs) + size)
+        starts += map(grid.member, range(first + len(starts), end))
+        starts = [open_directory(*start) for start in starts]
+        for part in [starts] if size > 1 and _are_alike(starts) else [[start] for start in starts]:
+            title = f"{type(experiment).__name__} {len(runs) + len(part)} of {count}"
+            driver = Driver(part, as_run, stacked=size if len(part) > 1 else None)
+            runs += driver.train(title=title, may_diverge=True)
+        starts = []
+    name, mode = grid.settings.monitored
+    points = [{str(key): key.value for key in point} for point in grid.points]
+    return Sweep(
+        runs, points, ("loss", "min") if grid.settings.val is None else (f"val/{name}", mode)
+    )
+
+
+def _are_alike(starts: Sequence[tuple[Plan, Snapshot]]) -> bool:
+    """Whether they have one program, and stand at one step."""
+    kinds = {(plan.training.for_block(plan.feed.first).key, s.progress.step) for plan, s in starts}
+    return len(kinds) == 1

@@ -1,0 +1,1 @@
+"""Runnable examples: `python -m substrax_eqx.examples.<name>`."""

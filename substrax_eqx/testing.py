@@ -1,0 +1,156 @@
+"""Assertions for your own tests, on chex."""
+
+import contextlib
+import copy
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from ._arrays import bits_of
+from ._data.array_loader import ArrayLoader
+from ._data.batches import read_batch
+from ._errors import DivergenceError
+from ._experiment.experiment import Experiment
+from ._plan.plan import trial_plan
+from ._run import Run, as_run
+from ._step import programs
+from ._step.modes import Automatic, Example, Manual
+from ._train import setup, train
+from .optim._filters import PARAMETERS, FilterLike, select, select_among
+from .optim._leaves import dotted, leaves_of, paths_of
+
+__all__ = ["assert_frozen", "assert_max_compiles", "assert_resumes", "assert_trains"]
+
+
+@contextlib.contextmanager
+def assert_max_compiles(n: int) -> Iterator[None]:
+    """Fails if the block compiles more than `n` training, evaluation or prediction programs.
+
+    The message says how each one differs from the program of its kind that came before it.
+    """
+    compiled: list[str] = []
+    programs.compile_listeners.append(compiled.append)
+    try:
+        yield
+    finally:
+        programs.compile_listeners.remove(compiled.append)
+    if len(compiled) > n:
+        listed = "".join(f"\n  {i}. {reason}" for i, reason in enumerate(compiled, start=1))
+        raise AssertionError(f"{len(compiled)} programs compiled, but {n} were allowed:{listed}")
+
+
+def assert_trains(
+    experiment: Experiment, batch: PyTree, *, steps: int = 300, fall: float = 0.5, **settings: Any
+) -> None:
+    """Overfits one batch.
+
+    Fails, naming them, if trained parameters never get a gradient; or if the loss ends above
+    `1 - fall` of where it began, in magnitude.
+    """
+    loader = None if batch is None else [batch]
+    start = as_run(*trial_plan(experiment, loader, settings, steps))
+    try:
+        run = start.train()
+    except DivergenceError as error:
+        raise AssertionError(f"Training on one batch diverged. {error}") from error
+    if idle := _without_gradient(start, run):
+        raise AssertionError(
+            f"{len(idle)} trained parameters got no gradient: {', '.join(idle)}. The loss does not "
+            "depend on them; use them, or freeze them."
+        )
+    losses = run.history["loss"]
+    first, last = losses[0], losses[-(steps // 20 + 1) :].mean()
+    if not last <= first - fall * abs(first) or last == first:
+        raise AssertionError(
+            f"The loss went from {first:.4g} to {last:.4g} in {steps} steps on one batch, "
+            f"not a fall of {fall:.0%}. Check the learning rate, and the loss's sign and targets."
+        )
+
+
+def _without_gradient(start: Run, end: Run) -> list[str]:
+    """Both ends are checked, as a layer that starts at zero hides the ones before it."""
+    plan = start._trainable
+    mode, block, params = plan.training.mode, plan.feed.first, start._snapshot.state.params
+    if isinstance(mode, Manual):  # Its gradients are out of sight, so movement stands for them.
+        trained = {dotted(paths_of(start.model)[i]) for i in PARAMETERS.select(start.model)}
+        pairs = zip(plan.task.model.names, params, end._snapshot.state.params, strict=True)
+        return [name for name, a, b in pairs if name in trained and _same_bits(a, b)]
+
+    batch = read_batch(block.form, block.tables, block.resident, 0)
+    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers).propose)
+
+    def reached(run: Run) -> list[Any]:
+        context = plan.task.with_device_values(run._snapshot.progress.device_values)
+        step = jnp.int32(max(run.step, 1))
+        example = Example(batch, jax.random.key(run.step), step, jnp.bool_(True))
+        return [np.asarray(g).any() for g in propose(run._snapshot.state, context, example).change]
+
+    flags = zip(plan.task.model.names, reached(start), reached(end), strict=False)
+    return [name for name, *got in flags if not any(got)]
+
+
+def assert_frozen(before: PyTree | Run, after: PyTree | Run, where: FilterLike) -> None:
+    """Fails unless every array that `where` takes has the same bits in both models or runs."""
+    before, after = (x.model if isinstance(x, Run) else x for x in (before, after))
+    chex.assert_trees_all_equal_shapes(
+        *(jax.tree.leaves(eqx.filter(x, eqx.is_array)) for x in (before, after))
+    )
+    chosen = sorted(select_among(where, before, select(eqx.is_array, before)))
+    if not chosen:
+        raise AssertionError(f"{where!r} takes no array of the model, so nothing was checked.")
+    old, new, paths = leaves_of(before), leaves_of(after), paths_of(before)
+    if moved := [dotted(paths[i]) for i in chosen if not _same_bits(old[i], new[i])]:
+        raise AssertionError(f"{len(moved)} of {len(chosen)} arrays changed: {', '.join(moved)}.")
+
+
+def assert_resumes(experiment: Experiment, loader: Any, *, at: int, **settings: Any) -> None:
+    """Fails unless a run saved at step `at` and resumed from disk equals one never stopped.
+
+    `loader` may be a function that builds a new loader, as a restarted script would. Otherwise
+    each run gets a copy.
+    """
+
+    def fresh() -> Any:
+        if callable(loader) and not isinstance(loader, Iterable):
+            return loader()
+        return loader if isinstance(loader, ArrayLoader | list | None) else copy.deepcopy(loader)
+
+    quiet = {"progress": False, "loggers": (), **settings}
+    whole = train(
+        experiment, fresh(), **quiet | {"run_dir": None, "resume": False, "checkpoint_every": None}
+    )
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        saved = quiet | {"run_dir": folder, "resume": True}
+        setup(experiment, fresh(), **saved).train(until=at)
+        resumed = train(experiment, fresh(), **saved)
+
+    causes = [str(warning.message) for warning in caught] or [
+        "Look for a loader, hook or schedule that keeps state of its own, or draws randomness "
+        "from anything but `key`."
+    ]
+    for name, values in sorted(
+        whole.history.items(), key=lambda item: item[0].startswith(("loss", "val/"))
+    ):
+        pairs = zip(whole.history.steps(name), values, resumed.history[name], strict=False)
+        if step := next((s for s, a, b in pairs if not _same_bits(a, b)), None):
+            raise AssertionError(
+                f"Resumed at step {at}, {name!r} differs from step {step}. {causes[0]}"
+            )
+    chex.assert_trees_all_equal(
+        *(jax.tree.map(bits_of, run._snapshot.state) for run in (whole, resumed)),
+        custom_message=f"Resumed at step {at}, the run ends differently. {causes[0]}",
+    )
+
+
+def _same_bits(one: Any, other: Any) -> bool:
+    one, other = np.asarray(bits_of(one)), np.asarray(bits_of(other))
+    return one.dtype == other.dtype and one.tobytes() == other.tobytes()
