@@ -35,7 +35,7 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
         return predictions(task, infer(task, state, context, batch, key, step), None)
 
     inputs = _with_any_batch_size(in_jax_dtypes(flatten_batch(batch)[0]))
-    exporter = jax.export.export(task.around_hooks(forward), platforms=_platforms())
+    exporter = jax.export.export(task.around_hooks(forward, portable=True), platforms=_platforms())
     program = exporter(inputs).serialize()
 
     arrays = [*task.averaged_params(state), *context.frozen, *state.layer_state]

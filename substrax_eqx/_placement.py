@@ -61,6 +61,10 @@ class Placement:
             return tuple(self.mesh.devices.flat)
         return tuple((self.replicated or jax.device_put(np.int32(0)).sharding).device_set)
 
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 

@@ -111,6 +111,7 @@ class Driver:
             steps, values[member], failure = member.scheduler.values(done, steps, stalls)
             marks[member] = (previous.rounds[member] if previous else member.progress).bookmark
             error = failure or error
+        started = time.perf_counter()
         for member in self._live:
             if (feed := member.plan.feed) not in taken:
                 position, stop = done * horizon.accum, self._signals.pending
@@ -122,6 +123,7 @@ class Driver:
             steps = sum(block.size for block in data.blocks) // horizon.accum
             tables = member.scheduler.tables(columns)
             rounds[member] = Round(steps, data.blocks, columns, tables, data.bookmark)
+        self._pace.staged(steps, time.perf_counter() - started)
         return _Staged(rounds, steps, error)
 
     def _agreed(self, staged: _Staged) -> tuple[_Staged, int]:
@@ -195,8 +197,8 @@ class Driver:
             for member, round_, records in zip(self._members, rounds, engine.wait(), strict=False):
                 if member in live:
                     member.absorb(round_, records)
-        seconds = waiting - launched, time.perf_counter() - waiting
-        self._pace.observe(staged.steps, ahead.steps if ahead else 0, *seconds)
+        now = time.perf_counter()
+        self._pace.ran(staged.steps, now - launched, now - waiting)
         return ahead
 
     def _fail(self, error: BaseException) -> None:

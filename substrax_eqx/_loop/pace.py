@@ -2,7 +2,10 @@
 
 from .._plan.plan import Plan
 
-_ROUND_SECONDS = 0.05
+# On CPU each call maps its scratch memory anew, which can cost half a step, so calls are long.
+_ROUND_SECONDS = 0.4
+# Nothing hides the staging of the first round after a pause, so that is kept short.
+_STAGING_SECONDS = 0.02
 _ROUND_BYTES = 16 << 20
 
 
@@ -12,17 +15,22 @@ class Pace:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.step_seconds = _ROUND_SECONDS
+        self._staging_seconds = 0.0
 
     def steps(self) -> int:
         plan = self._plan
-        step_bytes = max(1, plan.feed.staged_bytes * plan.horizon.accum)
-        adaptive = min(int(_ROUND_SECONDS / self.step_seconds), _ROUND_BYTES // step_bytes)
-        return min(plan.settings.steps_per_call or max(1, adaptive), plan.training.table_steps)
+        adaptive = min(
+            _ROUND_SECONDS / max(self.step_seconds, 1e-9),
+            _STAGING_SECONDS / max(self._staging_seconds, 1e-9),
+            _ROUND_BYTES / max(plan.feed.staged_bytes * plan.horizon.accum, 1),
+        )
+        return min(plan.settings.steps_per_call or max(1, int(adaptive)), plan.training.table_steps)
 
-    def observe(self, steps: int, staged_steps: int, staging: float, waiting: float) -> None:
-        """Seconds spent staging the next round while `steps` ran, then waiting for those."""
-        at_most = (staging + waiting) / steps
-        if waiting > staging / 10 or not staged_steps:
-            self.step_seconds = max(at_most, 1e-9)
-        else:  # The device finished first, at a time unknown.
-            self.step_seconds = max(staging / staged_steps, min(self.step_seconds, at_most))
+    def staged(self, steps: int, seconds: float) -> None:
+        if steps:
+            self._staging_seconds = seconds / steps
+
+    def ran(self, steps: int, seconds: float, waited: float) -> None:
+        """Unless the host had to wait, the device finished earlier, at a time unknown."""
+        at_most = seconds / steps
+        self.step_seconds = at_most if waited > seconds / 10 else min(self.step_seconds, at_most)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32
 
 from .._data.batches import Form, read_batch, row_of
 from ..optim._leaves import widened
+from ..optim._transformation import squared_norm
 from .modes import Example, Mode, Proposal
 from .state import Context, Slot, TrainState
 from .task import is_inexact
@@ -120,8 +120,8 @@ class FusedStep:
 
                 def accumulate(j: Array, sums: tuple[Pending, Array]) -> tuple[Pending, Array]:
                     pending, table = sums
-                    current = scheduled._replace(layer_state=pending.layer_state)
-                    proposal = propose(current, inputs, example(j, step))
+                    passing = scheduled._replace(layer_state=pending.layer_state)
+                    proposal = propose(passing, inputs, example(j, step))
                     row = self._measured(proposal)
                     return _merged(pending, proposal, row[0]), _recorded(table, j, 0, row)
 
@@ -131,17 +131,15 @@ class FusedStep:
                 is_complete, row = end == begins + self.accum, []
 
             is_due = is_complete & (streak < control.streak_limit)
-            applied = is_due & jnp.isfinite(proposal.loss) & _all_finite(proposal.change)
-            state, used = self._guarded(applied, state, scheduled, proposal, schedules.ema_rate)
+            applied, state, used = self._guarded(is_due, state, scheduled, proposal, schedules)
             streak = jnp.where(applied, 0, streak + is_due.astype(jnp.int32))
             row = [*row, applied, *(used[name] for name in rates)]
             table = _recorded(table, end - 1, table.shape[1] - len(row), row)
             return end, Carry(state, streak, pending), table
 
         table = jnp.zeros((self.capacity, 2 + len(losses) + len(rates)), float)
-        _, carry, table = lax.while_loop(
-            lambda loop: loop[0] < control.size, one_step, (zero, carry, table)
-        )
+        start = zero, carry, table
+        _, carry, table = lax.while_loop(lambda loop: loop[0] < control.size, one_step, start)
         is_weighted = shape.weight is not None or self.form.rows is not None
         return carry, Records(table, losses, rates, is_weighted)
 
@@ -163,24 +161,27 @@ class FusedStep:
 
     def _guarded(
         self,
-        applied: Array,
+        is_due: Array,
         state: TrainState,
         scheduled: TrainState,
         proposal: Proposal,
-        ema_rate: Array,
-    ) -> tuple[TrainState, dict[str, Array]]:
-        def update() -> tuple[TrainState, dict[str, Array]]:
-            params, optimizer = self.mode.apply(scheduled, proposal)
-            averaged = map(widened, filter(is_inexact, params))
-            ema = [
-                e + ema_rate.astype(e.dtype) * (p - e)
-                for e, p in zip(state.ema, averaged, strict=False)
-            ]
-            return TrainState(params, proposal.layer_state, optimizer, ema), self.mode.rates(
-                optimizer
-            )
+        schedules: Schedules,
+    ) -> tuple[Array, TrainState, dict[str, Array]]:
+        """Applies a proposal that is finite. Returns whether it did, the state and the rates."""
+        is_finite, squared = _measure(proposal.change)
+        applied = is_due & is_finite & jnp.isfinite(proposal.loss)
 
-        return lax.cond(applied, update, lambda: (state, self.mode.rates(scheduled.optimizer)))
+        def update() -> tuple[TrainState, dict[str, Array]]:
+            params, optimizer = self.mode.apply(scheduled, proposal, squared)
+            averaged = zip(state.ema, map(widened, filter(is_inexact, params)), strict=False)
+            ema = [e + schedules.ema_rate.astype(e.dtype) * (p - e) for e, p in averaged]
+            updated = TrainState(params, proposal.layer_state, optimizer, ema)
+            return updated, self.mode.rates(optimizer)
+
+        kept = state, self.mode.rates(scheduled.optimizer)
+        if proposal.optimizer:  # The update is computed already, so a branch would only copy it.
+            return applied, *jax.tree.map(functools.partial(lax.select, applied), update(), kept)
+        return applied, *lax.cond(applied, update, lambda: kept)
 
 
 def _recorded(table: Array, row: Array, column: int, values: Sequence[Array]) -> Array:
@@ -210,12 +211,14 @@ def _merged(pending: Pending, proposal: Proposal, weight: Array) -> Pending:
     return Pending(grads, mean(pending.loss, proposal.loss), total, proposal.layer_state)
 
 
-def _all_finite(arrays: Sequence[Array]) -> Array:
+def _measure(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """Whether all values are finite, and their squared norm, which clipping reuses."""
     inexact = [widened(array) for array in arrays if is_inexact(array)]
 
     def exactly() -> Array:
         return jnp.stack([jnp.isfinite(array).all() for array in inexact]).all()
 
     # The norm is the cheaper test, but it also overflows on values that are merely huge.
-    is_small = jnp.isfinite(optax.tree.norm(inexact, squared=True))
-    return lax.cond(is_small, lambda: is_small, exactly)
+    squared = squared_norm(inexact)
+    is_small = jnp.isfinite(squared)
+    return lax.cond(is_small, lambda: is_small, exactly), squared

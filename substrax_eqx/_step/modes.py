@@ -60,7 +60,9 @@ class Mode:
     def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
         raise NotImplementedError
 
-    def apply(self, state: TrainState, proposal: Proposal) -> tuple[list[Array], list[Array]]:
+    def apply(
+        self, state: TrainState, proposal: Proposal, squared_norm: Array
+    ) -> tuple[list[Array], list[Array]]:
         """The new parameters and optimizer."""
         return proposal.change, proposal.optimizer
 
@@ -108,7 +110,9 @@ class Automatic(Mode):
         grads, proposal = jax.grad(objective, has_aux=True)(state.params)
         return proposal._replace(change=list(map(widened, grads)))
 
-    def apply(self, state: TrainState, proposal: Proposal) -> tuple[list[Array], list[Array]]:
+    def apply(
+        self, state: TrainState, proposal: Proposal, squared_norm: Array
+    ) -> tuple[list[Array], list[Array]]:
         optimizer = self.optimizers.fill(state.optimizer)
         shape, trained = (
             self.task.model.fill([None] * len(self.task.model.holes)),
@@ -118,7 +122,8 @@ class Automatic(Mode):
             only(shape, dict(zip(trained, leaves, strict=True)))
             for leaves in (state.params, proposal.change)
         )
-        params, optimizer = optimizer.update(params, grads, value=proposal.loss)
+        known = {"squared_norm": squared_norm} if optimizer.blueprint.recipe else {}
+        params, optimizer = optimizer.update(params, grads, value=proposal.loss, **known)
         return jax.tree.leaves(params), jax.tree.leaves(optimizer)
 
 

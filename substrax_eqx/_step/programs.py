@@ -102,7 +102,7 @@ class Program:
 
         self.results = self._lowered.out_info
         self._user_options = dict(options)
-        self._own_options = default_options(self.equations, placement.devices[0].platform)
+        self._own_options = default_options(self.equations, placement.platform)
         self._executable: Any = None
         # The text holds neither callbacks nor constants that JAX passes as hidden arguments.
         self.key: Any = object()
@@ -149,8 +149,9 @@ class Program:
         except jax.errors.JaxRuntimeError as error:
             if any(name in str(error) for name in self._user_options):
                 raise SetupError(f"XLA refused compiler_options: {error}") from error
-            if not self._own_options:
+            refused = [name for name in self._own_options if name in str(error)]
+            if not refused:
                 raise
-            _log.info("Compiling without the default options, which XLA refused: %s", error)
-            self._own_options = {}
+            _log.info("This version of XLA has no option %s, so it is left out.", refused[0])
+            del self._own_options[refused[0]]
             return self._compile()

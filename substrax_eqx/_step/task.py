@@ -15,8 +15,8 @@ from .._experiment.device_fields import DeviceFields
 from .._experiment.experiment import Experiment
 from .._placement import Placement
 from ..optim._leaves import leaves_of, widened
-from .precision import autocast
 from .programs import abstract
+from .rewrites import for_cpu, in_bfloat16, rewritten
 from .state import Context, TrainState
 
 # JAX caches the trace of a function given to `scan`, `checkpoint` or `jit`, and would serve it
@@ -95,12 +95,16 @@ class Task:
         """Under autocast everything starts in float32, so no layer meets mixed dtypes."""
         return jax.tree.map(widened, tree) if self.autocasts else tree
 
-    def around_hooks(self, function: Callable[..., Any]) -> Any:
+    def around_hooks(self, function: Callable[..., Any], *, portable: bool = False) -> Any:
         """A function of arrays that calls hooks: traced once per shape, afresh for each setup."""
+        if self.autocasts:
+            function = rewritten(function, in_bfloat16)
+        if self.placement.platform == "cpu" and not portable:
+            function = rewritten(function, for_cpu)
 
         def hooks(*arguments: Any) -> Any:
             with _generation(self.generation):
-                return (autocast(function) if self.autocasts else function)(*arguments)
+                return function(*arguments)
 
         return jax.jit(hooks)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from ._groups import Group, Groups, Recipe, resolve
 from ._leaves import leaves_of, only, pick, widened
@@ -15,7 +15,33 @@ from ._rules import OptimizerConfig, Rule, schedulable
 from ._state import has_line_search
 from ._wrappers import with_strong_state_types
 
-_CLIPS = {"max_norm": optax.clip_by_global_norm, "max_delta": optax.clip}
+_SMALL = 4096
+
+
+def squared_norm(tree: PyTree) -> Array:
+    def of_leaf(x: Array) -> Array:
+        if x.size <= _SMALL:  # XLA's CPU backend vectorises a small dot, but not a small sum.
+            return jnp.vdot(x, x, precision=jax.lax.Precision.HIGHEST).real
+        return (x.conj() * x).real.sum()
+
+    return optax.tree.sum(jax.tree.map(of_leaf, tree))
+
+
+def _clip_by_global_norm(max_norm: Any) -> optax.GradientTransformationExtraArgs:
+    """optax's clip as one factor, which XLA fuses into the rule, from a norm that may be known."""
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        squared = extra.get("squared_norm")
+        squared = squared_norm(updates) if squared is None else squared
+        # The inner `where` keeps the derivative of the unused branch finite.
+        is_within = jnp.sqrt(squared) <= max_norm
+        factor = jnp.where(is_within, 1, max_norm / jnp.sqrt(jnp.where(is_within, 1, squared)))
+        return jax.tree.map(lambda g: g * factor.astype(g.dtype), updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.identity().init, update)
+
+
+_CLIPS = {"max_norm": _clip_by_global_norm, "max_delta": optax.clip}
 
 
 class GroupedState(NamedTuple):
@@ -108,7 +134,7 @@ def _check_traceable(rule: Rule, factory: Callable[..., Any], varying: list[str]
 
 def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     dtype = recipe.dtype
-    clip = optax.identity()
+    clip = optax.with_extra_args_support(optax.identity())
     for name in recipe.clip:
         clip = _injected(_CLIPS[name], recipe.clip, dtype)
     rules = {name: _group_transformation(group, dtype) for name, group in recipe.active.items()}
@@ -135,7 +161,8 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, GroupedState]:
-        clipped, clip_state = clip.update(part(updates, trained), state.clip)
+        known = {"squared_norm": extra.pop("squared_norm", None)}
+        clipped, clip_state = clip.update(part(updates, trained), state.clip, **known)
         steps, states = {}, {}
         for name, rule in rules.items():
             members = recipe.groups[name].members
