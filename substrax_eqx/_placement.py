@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, PyTree
 
-from ._arrays import bits_of, from_bits
+from ._arrays import bits_of, from_bits, is_key
 from ._errors import SetupError
 
 
@@ -59,11 +59,16 @@ class Placement:
     def devices(self) -> tuple[Any, ...]:
         if self.mesh is not None:
             return tuple(self.mesh.devices.flat)
-        return tuple((self.replicated or jax.device_put(np.int32(0)).sharding).device_set)
+        with jax.ensure_compile_time_eval():
+            return tuple((self.replicated or jax.device_put(np.int32(0)).sharding).device_set)
 
     @property
     def platform(self) -> str:
         return self.devices[0].platform
+
+    @property
+    def has_own_memory(self) -> bool:
+        return self.platform != "cpu"
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
@@ -87,6 +92,21 @@ class Placement:
     def put_like(self, value: Any, like: Array) -> Array:
         sharding = like.sharding if self.mesh else None
         return self.put(np.array(value, like.dtype), sharding)
+
+    def offloaded(self, tree: PyTree) -> PyTree:
+        """Copies in host memory, which spare the device's. `restored` brings them back."""
+
+        def copied(array: Array) -> Any:
+            if is_key(array) or not array.is_fully_addressable:
+                return jax.device_put(array, may_alias=False)
+            return np.array(array)
+
+        return jax.tree.map(copied, tree)
+
+    def restored(self, tree: PyTree, like: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x, other: self.put_like(x, other) if isinstance(x, np.ndarray) else x, tree, like
+        )
 
     def put_parameter(self, array: Any) -> Array:
         """Keeps the sharding that an array has. With `fsdp`, splits its largest free dimension."""

@@ -107,7 +107,8 @@ class Run:
         if progress.standing.best_step == self.step:
             return self
         if progress.best is not None:
-            return dataclasses.replace(self, _snapshot=progress.best)
+            state = self._task.placement.restored(progress.best.state, self._snapshot.state)
+            return dataclasses.replace(self, _snapshot=progress.best._replace(state=state))
         if progress.standing.best_step is None:
             raise SetupError(
                 "This run has no best: that needs val=, and a finite validation of monitor."

@@ -15,6 +15,7 @@ from ..optim._leaves import dotted, plain_path
 
 BLOCK_BYTES = 4 << 20
 BLOCK_BATCHES = 1024
+_FEW_BATCHES = 32  # Too few to hide the cost of a call, so such a block may be larger.
 
 
 class Leaf(NamedTuple):
@@ -86,7 +87,8 @@ def row_of(table: Array, i: ArrayLike) -> Array:
 
 def capacity_for(batch_bytes: int) -> int:
     # At least 2, so that XLA never folds the indexing away and rounds a step differently.
-    return max(2, min(BLOCK_BATCHES, BLOCK_BYTES // max(batch_bytes, 1)))
+    fitting = BLOCK_BYTES // max(batch_bytes, 1)
+    return max(2, min(BLOCK_BATCHES, fitting), min(_FEW_BATCHES, 4 * fitting))
 
 
 def only_arrays(node: Any) -> Any:

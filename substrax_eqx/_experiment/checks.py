@@ -16,15 +16,11 @@ from .markers import Marker, fields_of, mentioned
 
 
 def check_values(experiment: Any) -> None:
-    from beartype import BeartypeConf  # Slow to import.
-    from beartype.door import is_bearable
-
-    conf = BeartypeConf(is_pep484_tower=True)
     cls = type(experiment)
     with jaxtyped("context"):  # pyright: ignore[reportGeneralTypeIssues]
         for name, (marker, hint) in fields_of(cls).items():
             value, where = vars(experiment)[name], f"{cls.__name__}.{name}"
-            if not any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value)):
+            if not _conforms(value, hint):
                 raise SetupError(f"{where} must be {_wanted(hint)}, not {_shown(value)}.")
             if marker is Marker.GRAPH_CONST and not _hashed_by_content(value):
                 raise SetupError(
@@ -41,6 +37,21 @@ def check_values(experiment: Any) -> None:
 
 def is_module(node: Any) -> bool:
     return isinstance(node, eqx.Module)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    has_validators = any(not isinstance(x, Marker) for x in getattr(hint, "__metadata__", ()))
+    if type(value) is _unmarked(hint) and not has_validators:
+        return True  # The common case, which then does not wait for beartype's slow import.
+    from beartype import BeartypeConf
+    from beartype.door import is_bearable
+
+    conf = BeartypeConf(is_pep484_tower=True)
+    return any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value))
+
+
+def _unmarked(hint: Any) -> Any:
+    return hint.__origin__ if hasattr(hint, "__metadata__") else hint
 
 
 def _ordinary_forms(value: Any) -> Iterator[Any]:
@@ -80,7 +91,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _wanted(hint: Any) -> str:
-    plain = hint.__origin__ if hasattr(hint, "__metadata__") else hint
+    plain = _unmarked(hint)
     name = plain.__name__ if isinstance(plain, type) else str(plain)
     has_shape = any(hasattr(item, "dim_str") for item in mentioned(hint))
     return f"{name} (a dimension name has one size in all fields)" if has_shape else name

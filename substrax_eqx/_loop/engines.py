@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import is_key
+from .._arrays import is_key, total_bytes
 from .._data.batches import Block
 from .._data.stream import Bookmark
 from .._plan.bindings import Binding
@@ -16,7 +16,7 @@ from .._plan.plan import Plan
 from .._snapshot import Snapshot
 from .._step.fused import Carry, Control, Records, Schedules
 from .._step.modes import LineSearch
-from .._step.programs import Program
+from .._step.programs import DONATED_BYTES, Program
 from .._step.state import TrainState
 
 SKIP_LIMIT = 100
@@ -69,9 +69,8 @@ class Engine:
     def prepare(self, rounds: Sequence[Round]) -> list[Program]:
         """All that can fail or compile before a launch."""
         programs = self._plan.training.for_blocks(rounds[0].blocks, self.members)
-        if self._is_shared:
+        if self._is_shared and programs[0].donates:
             _copy_in_place(self._carry.state)
-            self._is_shared = False
         return programs
 
     def launch(self, rounds: Sequence[Round], programs: Sequence[Program]) -> None:
@@ -96,7 +95,7 @@ class Engine:
         """Each member's records of the round in flight."""
         (carry, results, steps), self._in_flight = self._in_flight, None
         tables = [np.asarray(records.table)[..., :size, :] for size, records in results]
-        self._carry, self.step = carry, self.step + steps
+        self._carry, self.step, self._is_shared = carry, self.step + steps, False
         table, first = np.concatenate(tables, axis=-2), results[0][1]
         return [dataclasses.replace(first, table=t) for t in (table if self.members else [table])]
 
@@ -108,6 +107,14 @@ class Engine:
         """Valid for good: the next launch works on a copy."""
         self._is_shared = True
         return self.view(member)
+
+    def stash(self, member: int) -> TrainState:
+        """Valid for good, and off the device if it is large."""
+        state = self.view(member)
+        placement = self._plan.task.placement
+        if placement.has_own_memory and total_bytes(state) > DONATED_BYTES:
+            return placement.offloaded(state)
+        return self.keep(member)
 
     @property
     def is_intact(self) -> bool:
@@ -132,7 +139,7 @@ class StackedEngine(Engine):
             self._host = self.step, jax.tree.map(np.array, self._carry.state)
         return jax.device_put(jax.tree.map(lambda x: x[member].copy(), self._host[1]))
 
-    keep = view
+    keep = stash = view
 
     def _joined(self, trees: Sequence[Any]) -> Any:
         assert self.members is not None

@@ -67,6 +67,13 @@ class Member:
     def snapshot(self) -> Snapshot:
         return Snapshot(self._engine.keep(self._index), self.progress)
 
+    def _stashed(self) -> Snapshot:
+        if (
+            self.progress.step == self.plan.horizon.total
+        ):  # No launch follows, so nothing is copied.
+            return self.snapshot()
+        return Snapshot(self._engine.stash(self._index), self.progress)
+
     def stop(self, reason: StopReason) -> None:
         if self.result is None:
             self._update(stop_reason=reason)
@@ -75,7 +82,8 @@ class Member:
 
     def save(self) -> None:
         self.log()  # A resume logs only what follows its checkpoint.
-        self.saver.save(self.result or self.snapshot())
+        if self.plan.directory is not None:
+            self.saver.save(self.result or self._stashed())
 
     def absorb(self, round_: Round, records: Records) -> None:
         """Takes a finished round into the history, up to the step where it diverged, if it did."""
@@ -151,7 +159,7 @@ class Member:
         self._update(history=history, standing=standing, validated=progress.step)
         if standing.best_step == progress.step:
             self._update(best=None)  # So that the best does not hold on to the one before.
-            best = self.snapshot()
+            best = self._stashed()
             self._update(best=best)
             self.saver.note_best(best)
 

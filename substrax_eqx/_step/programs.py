@@ -14,11 +14,13 @@ import jax
 from jax.extend import core
 from jaxtyping import PyTree
 
+from .._arrays import total_bytes
 from .._errors import SetupError, differences
 from .._placement import Placement
 from .options import default_options
 
 _CACHE_SIZE = 64
+DONATED_BYTES = 1 << 19
 _COMPILER_FLAGS = ("optimization", "memory_fitting")  # JAX's settings that the text leaves out.
 _executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 _latest: dict[str, "Origin"] = {}
@@ -62,7 +64,7 @@ class Origin(NamedTuple):
 class Program:
     """A function of arrays, traced and lowered now, and compiled when first called.
 
-    With `carries`, its first argument is donated, and its first result is that argument's update.
+    With `carries`, its first result is the update of its first argument, which it may donate.
     """
 
     def __init__(
@@ -82,6 +84,9 @@ class Program:
         if carries and placement.mesh is not None:
             results = jax.tree.map(lambda x: x.sharding, arguments[0]), results
 
+        # A small state is cheaper to copy inside the program than to protect outside it.
+        self.donates = carries and total_bytes(arguments[0]) > DONATED_BYTES
+
         def traced(donates: bool) -> Any:
             # Unused arguments are kept: the text would not say which ones had been dropped.
             donated = (0,) if donates else ()
@@ -91,13 +96,15 @@ class Program:
             return jitted.trace(*arguments)
 
         with placement.tracing():
-            program = traced(carries)
+            program = traced(self.donates)
             self.equations = list(equations(program.jaxpr.jaxpr))
             calls_host = any(
                 "callback" in e.params or e.primitive.name == "debug_print" for e in self.equations
             )
-            if carries and calls_host:  # A callback can raise, which would lose donated inputs.
-                program = traced(False)
+            if (
+                self.donates and calls_host
+            ):  # A callback can raise, which would lose donated inputs.
+                program, self.donates = traced(False), False
             self._lowered = program.lower()
 
         self.results = self._lowered.out_info

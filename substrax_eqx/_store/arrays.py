@@ -41,7 +41,11 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
     for section, named in sections.items():
         for i, (name, array) in enumerate(named):
             entry, bits = described(name, array), bits_of(array)
-            is_local = bits.is_fully_addressable or bits.is_fully_replicated
+            is_local = (
+                isinstance(bits, np.ndarray)
+                or bits.is_fully_addressable
+                or bits.is_fully_replicated
+            )
             if not bits.size or (is_local and total_bytes(bits) <= _PACKED_BYTES):
                 entry["offset"] = offset
                 packed.append(np.frombuffer(np.asarray(bits).tobytes(), np.uint8))

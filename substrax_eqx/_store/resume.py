@@ -86,6 +86,8 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
             )
         except DamageError as error:
             warnings.warn(f"The best checkpoint is damaged: {error}.", stacklevel=2)
+    if best is not None and plan.task.placement.has_own_memory:
+        best = best._replace(state=plan.task.placement.offloaded(best.state))
     # A field that no longer varies takes the value that it is given now.
     varying = {b.key.name for b in plan.bindings if b.varies and b.target.sites is None}
     device_values = {k: v for k, v in progress.device_values.items() if k in varying}

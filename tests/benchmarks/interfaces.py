@@ -125,8 +125,12 @@ def hidden_loader(work, steps):
                     time.sleep(8 * step)
                 yield batch
 
-    slow = trainer(cls, Slow(ready), steps)
-    show(f"{work.name}: loader", race({"instant": alone, "as slow as the step": slow}, rounds=5))
+    entrants = {
+        "training, instant loader": alone,
+        "the slow loader alone": (lambda: list(iter(Slow(ready))), steps),
+        "training, slow loader": trainer(cls, Slow(ready), steps),
+    }
+    show(work.name, race(entrants, rounds=5))
 
 
 def inference(work):

@@ -1,0 +1,104 @@
+"""What a run directory costs."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+import substrax_eqx as sx
+from tests.benchmarks import peers, workloads
+from tests.benchmarks.timing import seconds
+
+
+def always_improving(saves):
+    """Seconds for a run whose every 15 ms epoch is a new best, in a process without Orbax yet."""
+    work = workloads.mlp((8, 32, 32, 32, 1), 32, batches=1300)
+
+    class Improving(peers.experiment_for(work)):
+        def metrics(self, model, batch, *, step):
+            return {"step": step}
+
+    settings = {
+        "val": [(work.x[:256], work.y[:256])],
+        "monitor": ("step", "max"),
+        "max_epochs": 650,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        settings["run_dir"] = folder if saves else None
+        return seconds(lambda: sx.train(Improving(), peers.array_loader(work), **settings))
+
+
+def overhead():
+    def timed(saves):
+        code = f"from tests.benchmarks.durability import *; print(always_improving({saves}))"
+        return float(subprocess.check_output([sys.executable, "-c", code]))
+
+    times = [(timed(False), timed(True)) for _ in range(3)]
+    without, with_ = map(statistics.median, zip(*times, strict=True))
+    print(
+        f"Every epoch a new best: {with_:.1f} s with run_dir, {without:.1f} s without, {with_ / without:.2f}x"
+    )
+
+
+class Clock(list):
+    """As a logger it sees each step go by, without making the loop pause or copy anything."""
+
+    def start(self, info):
+        pass
+
+    def log(self, step, metrics):
+        self.append(time.perf_counter())
+
+    def close(self):
+        pass
+
+
+def large_save():
+    work, clock = workloads.mlp((2048,) * 11, batch_size=8, batches=4), Clock()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"run_dir": folder, "checkpoint_every": 40, "loggers": [clock], "log_every": 1}
+        sx.train(
+            peers.experiment_for(work)(),
+            peers.array_loader(work),
+            max_steps=170,
+            steps_per_call=1,
+            **settings,
+        )
+    gaps = np.diff(clock)
+    usual = np.median(gaps)
+    blocked = [gaps[step - 2 : step + 1].max() - usual for step in range(40, 170, 40)]
+    print(
+        f"Saving 500 MB holds the loop for {np.median(blocked):.2f} s, and at most {max(blocked):.2f} s"
+    )
+
+
+def long_history():
+    work = workloads.main_sizes()[0]
+    with tempfile.TemporaryDirectory() as folder:
+        for done in (100_000, 1_000_000):
+            marks = []
+            settings = {"val": [(work.x[:256], work.y[:256])], "max_steps": done + 20}
+            experiment, loader = peers.experiment_for(work)(), peers.array_loader(work)
+            saved = {"run_dir": folder, "resume": True, **settings}
+            sx.setup(experiment, loader, val_every=done, **saved).train(until=done)
+            tick = sx.every(1, lambda run, marks=marks: marks.append(time.perf_counter()))
+            saved["callbacks"] = [tick]
+            sx.setup(experiment, loader, val_every=1, **saved).train(until=done + 10)
+            sx.train(experiment, loader, val_every=done, checkpoint_every=1, **saved)
+            validation, save = np.median(np.diff(marks[:10])), np.median(np.diff(marks[10:]))
+            print(
+                f"After {done:,} steps: a validation takes {validation * 1e3:.2f} ms, a save {save * 1e3:.0f} ms"
+            )
+
+
+def main():
+    overhead()
+    large_save()
+    long_history()
+
+
+if __name__ == "__main__":
+    main()

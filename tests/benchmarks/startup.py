@@ -1,0 +1,203 @@
+"""What comes before the steady state, and how time and memory grow with the job."""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import optax
+
+import substrax_eqx as sx
+from substrax_eqx import optim
+from tests.benchmarks import peers, workloads
+from tests.benchmarks.timing import race, seconds, show
+
+
+def in_new_process(call, repeats=1):
+    """The median of the number that `call`, an expression in this module, gives."""
+    code = f"from tests.benchmarks.startup import *; print({call})"
+    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(repeats))
+    return statistics.median(map(float, runs))
+
+
+def peak_mib():
+    """From Linux. `getrusage` would report the peak of the parent process."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def first_step(peer, index, cache=None):
+    if cache:
+        jax.config.update("jax_compilation_cache_dir", cache)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    work = workloads.main_sizes()[index]
+    return seconds(lambda: getattr(peers, peer)(work, 1)())
+
+
+def peak_memory(peer):
+    """In MiB, on 100M parameters."""
+    work = workloads.mlp((4096,) * 7, batch_size=16, batches=4)
+    if peer == "expert":
+        step, leaves, initial = peers.flat_step(work, 4)
+        step, carry = jax.jit(step, donate_argnums=0), initial(leaves)
+        for batch in peers.batches(work, 4):
+            carry, _ = step(carry, batch)
+        jax.block_until_ready(carry)
+    else:
+        sx.train(freezing(work, 0)(), peers.array_loader(work), max_steps=4)
+    return peak_mib()
+
+
+def freezing(work, layers):
+    class Frozen(peers.experiment_for(work)):
+        def param_groups(self):
+            where = optim.Where(lambda model: model.layers[:layers])
+            return {"frozen": optim.ParamGroup(where, ratio=0)} if layers else {}
+
+    return Frozen
+
+
+def deep():
+    return workloads.mlp((1024,) * 21, batch_size=32, batches=4)
+
+
+def frozen_memory(layers):
+    """In MiB above the imports and the data."""
+    work = deep()
+    before = peak_mib()
+    sx.train(freezing(work, layers)(), peers.array_loader(work), max_steps=4)
+    return peak_mib() - before
+
+
+def import_cost():
+    code = (
+        "import time, jax, equinox, optax; started = time.perf_counter(); import substrax_eqx; "
+        "print(time.perf_counter() - started)"
+    )
+    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
+    print(
+        f"import substrax_eqx, after jax, equinox and optax: {statistics.median(map(float, runs)):.3f} s"
+    )
+
+
+def first_steps():
+    for index, work in enumerate(workloads.main_sizes()):
+        ours, theirs = (
+            in_new_process(f"first_step({peer!r}, {index})", 3) for peer in ("substrax", "examples")
+        )
+        print(f"First step, {work.name}: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f}x")
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (in_new_process(f"first_step('substrax', 3, {cache!r})") for _ in range(2))
+    print(f"The same with JAX's persistent cache: {cold:.2f} s, then {warm:.2f} s")
+
+
+def second_train():
+    work = workloads.main_sizes()[0]
+    experiment, loader = peers.experiment_for(work)(), peers.array_loader(work)
+    times = [
+        seconds(lambda seed=seed: sx.train(experiment, loader, seed=seed, max_steps=10 + seed))
+        for seed in range(8)
+    ]
+    print(f"A later train, with a new seed and horizon: {statistics.median(times[1:]):.2f} s\n")
+
+
+def growth():
+    def whole(work, steps):
+        return lambda: sx.train(
+            peers.experiment_for(work)(), peers.array_loader(work), max_steps=steps
+        )
+
+    def set_up(depth):
+        work = workloads.mlp((8,) * (depth + 1), 8)
+        return lambda: sx.setup(peers.experiment_for(work)(), peers.array_loader(work)), 2 * depth
+
+    small, more = (workloads.mlp((8, 32, 32, 32, 1), 32, batches) for batches in (12_800, 128_000))
+    entrants = {
+        "50,000 steps on 0.4M rows": (whole(small, 50_000), 50_000),
+        "500,000 steps": (whole(small, 500_000), 500_000),
+        "500,000 steps on 4M rows": (whole(more, 500_000), 500_000),
+    }
+    show("train, per step", race(entrants, rounds=2))
+    show("setup, per leaf", race({"100 leaves": set_up(50), "1,000 leaves": set_up(500)}, rounds=2))
+
+
+def adapter():
+    config = optim.OptimizerConfig(
+        optimizer_type="adamw",
+        learning_rate=1e-3,
+        weight_decay=0.01,
+        weight_decay_filter=optim.EXCLUDE_BIAS_AND_NORM_SCALE,
+        gradient_clip_norm=1.0,
+    )
+    builds = {}
+    for leaves, steps in ((10, 2000), (1000, 40)):
+        model = eqx.nn.MLP(32, 32, 32, leaves // 2 - 1, key=peers.KEY)
+        builds[f"{leaves:,} leaves"] = (
+            lambda model=model: optim.create_optimizer(model, config),
+            leaves,
+        )
+        show(f"update, {leaves:,} leaves", race(updates(model, config, steps), rounds=5))
+    show("create_optimizer, per leaf", race(builds))
+
+
+def updates(model, config, steps):
+    grads = eqx.filter(model, eqx.is_inexact_array)
+    mask = optim.mask_callable(config)
+    chain = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01, mask=mask)
+    )
+
+    def plain(model, state, grads):
+        updates, state = chain.update(grads, state, eqx.filter(model, eqx.is_inexact_array))
+        return eqx.apply_updates(model, updates), state
+
+    def loop(step, state):
+        step = eqx.filter_jit(step)
+
+        def run():
+            carry = model, state
+            for _ in range(steps):
+                carry = step(*carry, grads)
+
+        return run, steps
+
+    adapted = optim.create_optimizer(model, config)
+    return {
+        "plain optax": loop(plain, chain.init(grads)),
+        "adapter": loop(lambda model, optimizer, grads: optimizer.update(model, grads), adapted),
+    }
+
+
+def frozen():
+    work = deep()
+    entrants = {
+        name: (sx.setup(freezing(work, layers)(), peers.array_loader(work), max_steps=20).train, 20)
+        for name, layers in (("all trained", 0), ("95% frozen", 19))
+    }
+    show("21M parameters", race(entrants, rounds=3))
+    whole, part = (in_new_process(f"frozen_memory({layers})") for layers in (0, 19))
+    print(f"Peak memory: {whole:,.0f} MiB with all trained, {part:,.0f} MiB with 95% frozen")
+
+
+def memory():
+    ours, theirs = (in_new_process(f"peak_memory({peer!r})") for peer in ("substrax", "expert"))
+    print(
+        f"Peak memory, 100M parameters: {ours:,.0f} MiB against {theirs:,.0f}, {ours / theirs:.2f}x"
+    )
+
+
+def main():
+    import_cost()
+    first_steps()
+    second_train()
+    growth()
+    adapter()
+    frozen()
+    memory()
+
+
+if __name__ == "__main__":
+    main()
