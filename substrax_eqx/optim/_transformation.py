@@ -24,7 +24,7 @@ def squared_norm(tree: PyTree) -> Array:
             return jnp.vdot(x, x, precision=jax.lax.Precision.HIGHEST).real
         return (x.conj() * x).real.sum()
 
-    return optax.tree.sum(jax.tree.map(of_leaf, tree))
+    return jnp.asarray(sum(map(of_leaf, jax.tree.leaves(tree))))
 
 
 def _clip_by_global_norm(max_norm: Any) -> optax.GradientTransformationExtraArgs:

@@ -39,7 +39,8 @@ def overhead():
     times = [(timed(False), timed(True)) for _ in range(3)]
     without, with_ = map(statistics.median, zip(*times, strict=True))
     print(
-        f"Every epoch a new best: {with_:.1f} s with run_dir, {without:.1f} s without, {with_ / without:.2f}x"
+        f"Every epoch a new best: {with_:.1f} s with run_dir, {without:.1f} s without, "
+        f"{with_ / without:.2f}x"
     )
 
 
@@ -70,9 +71,7 @@ def large_save():
     gaps = np.diff(clock)
     usual = np.median(gaps)
     blocked = [gaps[step - 2 : step + 1].max() - usual for step in range(40, 170, 40)]
-    print(
-        f"Saving 500 MB holds the loop for {np.median(blocked):.2f} s, and at most {max(blocked):.2f} s"
-    )
+    print(f"Saves of 500 MB hold the loop for {np.round(blocked, 2)} s")
 
 
 def long_history():
@@ -89,9 +88,7 @@ def long_history():
             sx.setup(experiment, loader, val_every=1, **saved).train(until=done + 10)
             sx.train(experiment, loader, val_every=done, checkpoint_every=1, **saved)
             validation, save = np.median(np.diff(marks[:10])), np.median(np.diff(marks[10:]))
-            print(
-                f"After {done:,} steps: a validation takes {validation * 1e3:.2f} ms, a save {save * 1e3:.0f} ms"
-            )
+            print(f"Step {done:,}: a validation takes {validation:.5f} s, a save {save:.3f} s")
 
 
 def main():

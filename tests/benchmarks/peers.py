@@ -138,6 +138,22 @@ def bare_scan(work, steps):
     return lambda: jax.block_until_ready(train(leaves, *inputs))
 
 
+def gradient_alone(work, steps):
+    """The forward and backward passes in a `lax.scan`, with no optimizer: the arithmetic's share."""
+    params, static = eqx.partition(work.build(KEY), eqx.is_array)
+    rows = np.random.default_rng(0).integers(len(work.x), size=(steps, work.batch_size))
+    inputs = jax.device_put((work.x, work.y, rows))
+
+    @jax.jit
+    def gradients(params, x, y, rows):
+        def step(_, i):
+            return eqx.filter_grad(work.loss)(eqx.combine(params, static), x[i], y[i]), None
+
+        return jax.lax.scan(step, params, rows)
+
+    return lambda: jax.block_until_ready(gradients(params, *inputs))
+
+
 def flax_nnx(work, steps):
     """NNX's fastest documented form: split once, then `jax.jit` over the state, donated."""
     from flax import nnx

@@ -78,9 +78,7 @@ def import_cost():
         "print(time.perf_counter() - started)"
     )
     runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
-    print(
-        f"import substrax_eqx, after jax, equinox and optax: {statistics.median(map(float, runs)):.3f} s"
-    )
+    print(f"Import, after jax, equinox and optax: {statistics.median(map(float, runs)):.3f} s")
 
 
 def first_steps():

@@ -96,11 +96,28 @@ def transformer(depth, width, batch_size, length, vocabulary=256):
     def build(key):
         return Transformer(vocabulary, length, width, depth, key)
 
-    def loss(model, x, y):
-        return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(model)(x), y).mean()
-
     name = f"Transformer {depth}x{width}, {batch_size}x{length} tokens"
-    return Workload(name, build, loss, text[:, :-1].copy(), text[:, 1:].copy(), batch_size)
+    return Workload(name, build, cross_entropy, text[:, :-1].copy(), text[:, 1:].copy(), batch_size)
+
+
+def cnn(channels, batch_size):
+    rng = np.random.default_rng(0)
+    images = rng.random((8 * batch_size, 1, 28, 28), np.float32)
+
+    def build(key):
+        keys, relu = jax.random.split(key, 3), eqx.nn.Lambda(jax.nn.relu)
+        first = [eqx.nn.Conv2d(1, channels, 3, key=keys[0]), relu, eqx.nn.MaxPool2d(2, 2)]
+        second = [eqx.nn.Conv2d(channels, 2 * channels, 3, key=keys[1]), relu]
+        head = [eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(2 * channels * 11**2, 10, key=keys[2])]
+        return eqx.nn.Sequential([*first, *second, *head])
+
+    labels = rng.integers(10, size=len(images), dtype=np.int32)
+    name = f"CNN {channels}-{2 * channels}, batch {batch_size}"
+    return Workload(name, build, cross_entropy, images, labels, batch_size)
+
+
+def cross_entropy(model, x, y):
+    return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(model)(x), y).mean()
 
 
 def main_sizes():

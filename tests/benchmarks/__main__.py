@@ -1,0 +1,8 @@
+"""`python -m tests.benchmarks [name ...]` runs the benchmarks named, or all of them."""
+
+import importlib
+import sys
+
+for name in sys.argv[1:] or ("compare", "interfaces", "startup", "durability", "pinn"):
+    print(f"# {name}\n", flush=True)
+    importlib.import_module(f"tests.benchmarks.{name}").main()
