@@ -1,33 +1,20 @@
 """The one training loop. While the device runs a round of steps, the host stages the next."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import time
-import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._data.feeds import Feed, Taken, cut
-from .._errors import DivergenceError, Interrupted, SetupError
-from .._placement import failed_elsewhere
+from .._errors import DivergenceError, Interrupted
 from .._plan.plan import Plan
 from .._snapshot import Snapshot
-from .._store.saver import Due
 from .bar import Advance, progress_bar
-from .engines import SKIP_LIMIT, Engine, Round, StackedEngine
+from .engines import SKIP_LIMIT, Engine, StackedEngine
 from .member import Member
-from .pace import Pace
 from .signals import Signals
-
-_PATIENCE_SECONDS = 0.5  # How long Ctrl-C waits for steps that are staged but not launched.
-
-
-class _Staged(NamedTuple):
-    rounds: dict[Member, Round]
-    steps: int
-    error: BaseException | None  # To raise once those steps are done.
+from .staging import Staged, Stager
 
 
 class Driver:
@@ -48,8 +35,8 @@ class Driver:
             Member(plan, snapshot.progress, self._engine, i, as_run)
             for i, (plan, snapshot) in enumerate(starts)
         ]
-        self._pace, self._signals = Pace(self._plan), Signals()
-        self._round_steps = self._pace.steps()
+        self._signals = Signals()
+        self._stager = Stager(self._plan, self._signals)
         self._end = self._plan.horizon.total
 
     def train(
@@ -87,103 +74,32 @@ class Driver:
     def _loop(self, advance: Advance) -> None:
         for member in self._members:
             member.pause(self._end, has_stepped=False)
-        staged = None
-        while self._live:
-            staged, stopping = self._agreed(staged or self._stage(self._engine.step, None))
-            ahead = self._run(staged, stopping, advance) if staged.steps else None
-            for member in self._live if staged.steps else ():
-                member.pause(self._end, has_stepped=True)
-            if stopping:
-                self._signals.received = stopping
+        ahead = None
+        while live := self._live:
+            step = self._engine.step
+            staged = ahead or self._stager.stage(live, step, self._steps_to_pause(step))
+            staged, due = self._stager.agree(live, staged)
+            for member, what in zip(live, due, strict=True):
+                member.save(what)
+            if staged.steps:
+                ahead = self._run(staged, advance)
+                for member in self._live:
+                    member.pause(self._end, has_stepped=True)
+            if staged.signal:
+                self._signals.received = staged.signal
                 raise KeyboardInterrupt
             if staged.error is not None and self._live:
                 raise staged.error
-            staged = ahead
 
-    def _stage(self, done: int, previous: _Staged | None) -> _Staged:
-        """Calls the schedules and reads the data for the steps after `done`."""
-        horizon = self._plan.horizon
-        steps = min(self._round_steps, min(horizon.pause_after(done), self._end) - done)
-        steps, error = 0 if self._signals.received else steps, None
-        values, marks, taken = {}, {}, dict[Feed, Taken]()
-        for member in self._live:
-            stalls = member.progress.standing.stalls
-            steps, values[member], failure = member.scheduler.values(done, steps, stalls)
-            marks[member] = (previous.rounds[member] if previous else member.progress).bookmark
-            error = failure or error
-        started = time.perf_counter()
-        for member in self._live:
-            if (feed := member.plan.feed) not in taken:
-                position, stop = done * horizon.accum, self._signals.pending
-                taken[feed] = feed.take(marks[member], position, steps, horizon.accum, stop)
-                error = taken[feed].error or error
-        rounds = {}
-        for member, columns in values.items():
-            data = taken[member.plan.feed]
-            steps = sum(block.size for block in data.blocks) // horizon.accum
-            tables = member.scheduler.tables(columns)
-            rounds[member] = Round(steps, data.blocks, columns, tables, data.bookmark)
-        self._pace.staged(steps, time.perf_counter() - started)
-        return _Staged(rounds, steps, error)
+    def _steps_to_pause(self, step: int) -> int:
+        return min(self._plan.horizon.pause_after(step), self._end) - step
 
-    def _agreed(self, staged: _Staged) -> tuple[_Staged, int]:
-        """Settles with the other processes, if any, how far to go. Returns a signal to obey."""
-        steps, received, accum = staged.steps, self._signals.received, self._plan.horizon.accum
-        if (
-            received
-            and steps * self._pace.step_seconds > _PATIENCE_SECONDS
-            and self._plan.feed.rewinds
-        ):
-            steps = 0
-        due = [member.saver.due() for member in self._live]
-        error = staged.error or next(filter(None, (m.saver.failure() for m in self._live)), None)
-        mine = [
-            steps,
-            self._pace.steps(),
-            received,
-            error is not None,
-            due[0],
-            self._shapes(staged),
-        ]
-        steps, pace, received, failed, first_due, shapes = self._plan.task.placement.gather(mine).T
-        if failed.any():
-            error = error or failed_elsewhere(failed)
-        elif len(set(shapes)) > 1 and not received.any():
-            raise SetupError("The processes' loaders must yield batches of the same shapes.")
-        self._round_steps, due[0] = int(pace.min()), Due(first_due.max())
-        for member, what in zip(self._live, due, strict=True):
-            if what is Due.LATEST:
-                member.save()
-            elif what is Due.BEST:
-                member.log()
-                member.saver.save(None)
-
-        agreed, rounds = int(steps.min()), staged.rounds
-        if agreed < staged.steps:
-            rounds = {
-                member: dataclasses.replace(
-                    r,
-                    steps=agreed,
-                    blocks=cut(r.blocks, agreed * accum),
-                    bookmark=member.progress.bookmark,
-                )
-                for member, r in rounds.items()
-            }
-        return _Staged(rounds, agreed, error), int(received.max())
-
-    def _shapes(self, staged: _Staged) -> int:
-        if not self._plan.task.placement.spans_processes:
-            return 0
-        blocks = next(iter(staged.rounds.values())).blocks
-        return zlib.crc32(repr([(b.size, b.form.leaves) for b in blocks]).encode()) >> 1
-
-    def _run(self, staged: _Staged, stopping: int, advance: Advance) -> _Staged | None:
+    def _run(self, staged: Staged, advance: Advance) -> Staged | None:
         """Runs a round, and returns the next one if it could be staged meanwhile."""
-        engine, live = self._engine, self._live
+        engine, live, ahead = self._engine, self._live, None
         # A stacked member that has stopped goes on with another's inputs, and is ignored.
         rounds = [staged.rounds[member if member in live else live[0]] for member in self._members]
-        end = engine.step + staged.steps
-        pause = min(self._plan.horizon.pause_after(engine.step), self._end)
+        left = self._steps_to_pause(engine.step) - staged.steps
         programs = engine.prepare(rounds)
         launched = time.perf_counter()
         engine.launch(rounds, programs)
@@ -191,14 +107,15 @@ class Driver:
             for member in live:
                 member.log()
             advance(live[0].progress)
-            ahead = None if stopping or staged.error or end == pause else self._stage(end, staged)
+            if left and not (staged.signal or staged.error):
+                ahead = self._stager.stage(live, engine.step + staged.steps, left, staged)
         finally:
             waiting = time.perf_counter()
             for member, round_, records in zip(self._members, rounds, engine.wait(), strict=False):
                 if member in live:
                     member.absorb(round_, records)
         now = time.perf_counter()
-        self._pace.ran(staged.steps, now - launched, now - waiting)
+        self._stager.pace.ran(staged.steps, now - launched, now - waiting)
         return ahead
 
     def _fail(self, error: BaseException) -> None:

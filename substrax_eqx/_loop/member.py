@@ -15,7 +15,7 @@ from .._plan.report import report
 from .._plan.validation import check_monitor, not_scalar
 from .._snapshot import Progress, Snapshot, StopReason
 from .._step.fused import Records
-from .._store.saver import NoSaver, Saver
+from .._store.saver import Due, NoSaver, Saver
 from ..loggers import RunInfo
 from . import monitor
 from .engines import Engine, Round, streak_limit
@@ -80,10 +80,10 @@ class Member:
             self.result = self.snapshot()
             self.log()
 
-    def save(self) -> None:
-        self.log()  # A resume logs only what follows its checkpoint.
-        if self.plan.directory is not None:
-            self.saver.save(self.result or self._stashed())
+    def save(self, what: Due = Due.LATEST) -> None:
+        if what and self.plan.directory is not None:
+            self.log()  # A resume logs only what follows its checkpoint.
+            self.saver.save((self.result or self._stashed()) if what is Due.LATEST else None)
 
     def absorb(self, round_: Round, records: Records) -> None:
         """Takes a finished round into the history, up to the step where it diverged, if it did."""

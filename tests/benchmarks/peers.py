@@ -139,7 +139,7 @@ def bare_scan(work, steps):
 
 
 def gradient_alone(work, steps):
-    """The forward and backward passes in a `lax.scan`, with no optimizer: the arithmetic's share."""
+    """Only the forward and backward passes, in a `lax.scan`: the arithmetic's share."""
     params, static = eqx.partition(work.build(KEY), eqx.is_array)
     rows = np.random.default_rng(0).integers(len(work.x), size=(steps, work.batch_size))
     inputs = jax.device_put((work.x, work.y, rows))
