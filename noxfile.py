@@ -44,7 +44,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def notebooks(session: nox.Session) -> None:
     """Runs the notebooks, and stores their outputs in them."""
-    install(session, "examples", "notebooks")
+    install(session, "examples,notebook", "notebooks")
     session.run(
         "jupyter", "execute", "--inplace", *map(str, sorted(Path("notebooks").glob("*.ipynb")))
     )
@@ -53,19 +53,22 @@ def notebooks(session: nox.Session) -> None:
 @nox.session
 def kills(session: nox.Session) -> None:
     """Kills a run 100 times, and checks each resume to the bit."""
-    install(session, "test", "references")
+    install(session, "test")
+    session.install("torch")
     session.run("pytest", "-m", "slow", "tests/store/test_kills.py", *session.posargs)
 
 
 @nox.session
 def slow(session: nox.Session) -> None:
     """The examples in full, with the fine-tune, which downloads distilgpt2."""
-    install(session, "test,finetune", "references")
+    install(session, "test,finetune")
+    session.install("torch", "transformers")
     session.run("pytest", "-m", "slow", "--ignore", "tests/store/test_kills.py", *session.posargs)
 
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
     """All of them, or those named: `nox -s benchmarks -- compare startup`."""
-    install(session, "test", "peers")
+    install(session, "test")
+    session.install("flax", "keras", "lightning")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)

@@ -46,13 +46,9 @@ class Member:
         plan, settings = self.plan, self.plan.settings
         with self.saver.opened(self.progress) as own_loggers:
             if plan.task.placement.writes and (loggers := [*own_loggers, *settings.loggers]):
-                info = RunInfo(
-                    self.progress.step,
-                    report(plan),
-                    settings_used(plan),
-                    plan.directory,
-                    plan.run_id,
-                )
+                # A step whose validation is still to come is logged again, with it.
+                done = self.progress.step - self._awaits_validation
+                info = RunInfo(done, report(plan), settings_used(plan), plan.directory, plan.run_id)
                 self._log = Log(loggers, settings.log_every, info)
             try:
                 yield
@@ -132,7 +128,7 @@ class Member:
     def pause(self, end: int, *, has_stepped: bool) -> None:
         """Does whatever falls on this step, and stops if the run is over."""
         settings, step = self.plan.settings, self.progress.step
-        if self.plan.horizon.validates_at(step) and self.progress.validated < step:
+        if self._awaits_validation:
             self._validate()
         is_stopped = has_stepped and self._call_back()
         if step >= self.plan.horizon.total:
@@ -143,6 +139,11 @@ class Member:
             self.stop("callback" if is_stopped else "until")
         elif has_stepped and settings.checkpoint_every and step % settings.checkpoint_every == 0:
             self.save()
+
+    @property
+    def _awaits_validation(self) -> bool:
+        step = self.progress.step
+        return self.plan.horizon.validates_at(step) and self.progress.validated < step
 
     def _validate(self) -> None:
         plan, progress = self.plan, self.progress
