@@ -1,9 +1,10 @@
 """`forward` as StableHLO, and the weights as safetensors."""
 
-import collections
+import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,17 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, PyTree
 
 from ._arrays import bits_of, from_bits
-from ._data.batches import Form, flatten_batch, in_jax_dtypes
+from ._data.batches import Form, flatten_batch, in_jax_dtypes, own_batch
 from ._errors import SetupError, import_extra
 from ._snapshot import Snapshot
 from ._step.fused import EVALUATION_KEYS, keys_from
 from ._step.inference import infer, predictions
+from ._step.programs import equations
 from ._step.task import Task
+from .optim._leaves import plain_path
+
+Arrays: TypeAlias = list[Any]
+Forward: TypeAlias = Callable[[Arrays], PyTree]
 
 
 def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: PyTree) -> None:
@@ -30,13 +36,15 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
     device = [jnp.asarray(x.item()) if kind.weak_type and not x.ndim else x for x, kind in pairs]
     context = context._replace(device=device)
 
-    def forward(batch: PyTree) -> PyTree:
-        key, step = keys_from(context, EVALUATION_KEYS, 0, 1)[0], jnp.int32(snapshot.progress.step)
-        return predictions(task, infer(task, state, context, batch, key, step), None)
+    form, example = flatten_batch(batch)
+    example, form = own_batch(form, example), in_jax_dtypes(form)
 
-    inputs = _with_any_batch_size(in_jax_dtypes(flatten_batch(batch)[0]))
-    exporter = jax.export.export(task.around_hooks(forward, portable=True), platforms=_platforms())
-    program = exporter(inputs).serialize()
+    def forward(arrays: Arrays) -> PyTree:
+        key, step = keys_from(context, EVALUATION_KEYS, 0, 1)[0], jnp.int32(snapshot.progress.step)
+        call = infer(task, state, context, form.batch(arrays), key, step)
+        return _plain(predictions(task, call, None))
+
+    program = _serialized(task.around_hooks(forward, portable=True), form, example)
 
     arrays = [*task.averaged_params(state), *context.frozen, *state.layer_state]
     names = [*task.model.names, *(f"layer_state.{name}" for name in task.layer_state.names)]
@@ -49,24 +57,86 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
         safetensors.save_file(weights, folder / "weights.safetensors")
 
 
-def _platforms() -> list[str]:
-    return list(dict.fromkeys([jax.export.default_export_platform(), "cpu"]))
+def _serialized(forward: Forward, form: Form, example: Arrays) -> bytearray:
+    traced, outputs = jax.make_jaxpr(forward, return_shape=True)(example)
+    if any(
+        "callback" in e.params or e.primitive.name == "debug_print" for e in equations(traced.jaxpr)
+    ):
+        raise SetupError(
+            "forward() calls back into Python, which an exported program cannot. Take out "
+            "jax.debug calls. For eqx.error_if and diffrax, export with EQX_ON_ERROR=nan set."
+        )
+    batched = _batch_axes(example, outputs)
+    rows = jax.export.symbolic_shape("rows")
+    types = [
+        jax.ShapeDtypeStruct((*rows, *x.shape[1:]) if axis == 0 else x.shape, x.dtype)
+        for x, axis in zip(example, batched, strict=True)
+    ]
+    try:
+        jax.eval_shape(forward, types)
+    except Exception as error:  # It traced at the example's size, so the open size is the cause.
+        forward = _row_by_row(forward, batched, example, error)
+
+    order, structure = jax.tree.flatten(_plain(form.structure.unflatten(range(len(types)))))
+
+    @jax.jit
+    def program(batch: PyTree) -> PyTree:
+        arrays = dict(zip(order, jax.tree.leaves(batch), strict=True))
+        return forward([arrays[i] for i in range(len(order))])
+
+    platforms = list(dict.fromkeys([jax.export.default_export_platform(), "cpu"]))
+    inputs = structure.unflatten(types[i] for i in order)
+    return jax.export.export(program, platforms=platforms)(inputs).serialize()
 
 
-def _with_any_batch_size(form: Form) -> PyTree:
-    """Where the arrays share no leading size, the most common one is taken for the batch's."""
-    sizes = collections.Counter(leaf.shape[0] for leaf in form.leaves if leaf.shape)
+def _batch_axes(example: Arrays, outputs: PyTree) -> list[int | None]:
+    """Of several leading sizes, the batch's is one that the outputs have, then the most common."""
+    sizes = [len(x) for x in example if x.ndim]
     if not sizes:
         raise SetupError("export needs an example batch that holds an array with a batch axis.")
-    ((rows, _),) = sizes.most_common(1)
-    symbolic = jax.export.symbolic_shape("rows")
+    returned = {x.shape[0] for x in jax.tree.leaves(outputs) if x.shape}
+    rows = max(sizes, key=lambda size: (size in returned, sizes.count(size)))
+    return [0 if x.shape[:1] == (rows,) else None for x in example]
 
-    def described(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (*symbolic, *shape[1:]) if shape[:1] == (rows,) else shape, dtype
-        )
 
-    return form.structure.unflatten(described(leaf.shape, leaf.dtype) for leaf in form.leaves)
+def _row_by_row(
+    forward: Forward, axes: list[int | None], example: Arrays, cause: Exception
+) -> Forward:
+    """`forward` mapped over batches of one, if the example shows that this changes nothing.
+
+    JAX cannot trace `len(x)` at an open batch size, and most Equinox code that splits a key has it.
+    """
+
+    def of_row(arrays: Arrays) -> PyTree:
+        batch = [x if axis is None else x[None] for x, axis in zip(arrays, axes, strict=True)]
+        return jax.tree.map(lambda y: y.squeeze(0), forward(batch))
+
+    def are_close(a: Array, b: Array) -> bool:
+        scale = np.abs(np.nan_to_num(np.asarray(a, complex))).max(initial=0)
+        return a.shape == b.shape and bool(jnp.allclose(a, b, 0, 1e-5 * scale, equal_nan=True))
+
+    mapped = jax.jit(jax.vmap(of_row, (axes,)))
+    varies = any(axis == 0 and (x != x[:1]).any() for x, axis in zip(example, axes, strict=True))
+    with contextlib.suppress(TypeError, ValueError), jax.default_matmul_precision("highest"):
+        if varies and jax.tree.all(jax.tree.map(are_close, forward(example), mapped(example))):
+            return mapped
+    unproved = (
+        "its rows depend on each other or on key" if varies else "the example's rows are all alike"
+    )
+    raise SetupError(
+        f"forward() needs the batch size as a Python int, and {unproved}, so it cannot be mapped "
+        "over single rows instead. Write x.shape[0] for len(x), and do not branch on it."
+    ) from cause
+
+
+def _plain(tree: PyTree) -> PyTree:
+    """Named tuples and other classes become dicts, as the process that loads does not know them."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_plain, tree))
+    if tree is None or jax.tree_util.all_leaves([tree]):
+        return tree
+    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
+    return {str(plain_path(path)[0]): _plain(child) for path, child in children}
 
 
 def _on_one_device(array: Array) -> Array:
