@@ -17,8 +17,9 @@ from jaxtyping import PyTree
 from ._arrays import bits_of
 from ._data.array_loader import ArrayLoader
 from ._data.batches import read_batch
-from ._errors import DivergenceError
+from ._errors import DivergenceError, SetupError
 from ._experiment.experiment import Experiment
+from ._history import History
 from ._plan.plan import trial_plan
 from ._run import Run, as_run
 from ._step import programs
@@ -48,12 +49,17 @@ def assert_max_compiles(n: int) -> Iterator[None]:
 
 
 def assert_trains(
-    experiment: Experiment, batch: PyTree, *, steps: int = 300, fall: float = 0.5, **settings: Any
+    experiment: Experiment,
+    batch: PyTree,
+    *,
+    steps: int = 300,
+    fall: float | None = 0.5,
+    **settings: Any,
 ) -> None:
     """Overfits one batch.
 
-    Fails, naming them, if trained parameters never get a gradient; or if the loss ends above
-    `1 - fall` of where it began, in magnitude.
+    Fails, naming them, if trained parameters never get a gradient; or if the loss falls by less
+    than the share `fall` of its first value. `fall=None` suits a loss that need not, like a GAN's.
     """
     loader = None if batch is None else [batch]
     start = as_run(*trial_plan(experiment, loader, settings, steps))
@@ -68,7 +74,7 @@ def assert_trains(
         )
     losses = run.history["loss"]
     first, last = losses[0], losses[-(steps // 20 + 1) :].mean()
-    if not last <= first - fall * abs(first) or last == first:
+    if fall is not None and not last < first - fall * abs(first):
         raise AssertionError(
             f"The loss went from {first:.4g} to {last:.4g} in {steps} steps on one batch, "
             f"not a fall of {fall:.0%}. Check the learning rate, and the loss's sign and targets."
@@ -100,13 +106,14 @@ def _without_gradient(start: Run, end: Run) -> list[str]:
 def assert_frozen(before: PyTree | Run, after: PyTree | Run, where: FilterLike) -> None:
     """Fails unless every array that `where` takes has the same bits in both models or runs."""
     before, after = (x.model if isinstance(x, Run) else x for x in (before, after))
-    chex.assert_trees_all_equal_shapes(
-        *(jax.tree.leaves(eqx.filter(x, eqx.is_array)) for x in (before, after))
-    )
+    paths = paths_of(before)
+    if paths != paths_of(after):
+        unshared = sorted(map(dotted, set(paths) ^ set(paths_of(after))))
+        raise AssertionError(f"The models differ in structure, at {', '.join(unshared)}.")
     chosen = sorted(select_among(where, before, select(eqx.is_array, before)))
     if not chosen:
         raise AssertionError(f"{where!r} takes no array of the model, so nothing was checked.")
-    old, new, paths = leaves_of(before), leaves_of(after), paths_of(before)
+    old, new = leaves_of(before), leaves_of(after)
     if moved := [dotted(paths[i]) for i in chosen if not _same_bits(old[i], new[i])]:
         raise AssertionError(f"{len(moved)} of {len(chosen)} arrays changed: {', '.join(moved)}.")
 
@@ -117,40 +124,59 @@ def assert_resumes(experiment: Experiment, loader: Any, *, at: int, **settings: 
     `loader` may be a function that builds a new loader, as a restarted script would. Otherwise
     each run gets a copy.
     """
-
-    def fresh() -> Any:
-        if callable(loader) and not isinstance(loader, Iterable):
-            return loader()
-        return loader if isinstance(loader, ArrayLoader | list | None) else copy.deepcopy(loader)
-
-    quiet = {"progress": False, "loggers": (), **settings}
-    whole = train(
-        experiment, fresh(), **quiet | {"run_dir": None, "resume": False, "checkpoint_every": None}
-    )
+    settings = {"progress": False, "loggers": (), **settings}
+    unsaved = {"run_dir": None, "resume": False, "checkpoint_every": None}
+    whole = train(experiment, _fresh(loader), **settings | unsaved)
+    if not 0 < at < whole.step:
+        raise SetupError(f"at={at} would test no resume, as the run ends at step {whole.step}.")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        saved = quiet | {"run_dir": folder, "resume": True}
-        setup(experiment, fresh(), **saved).train(until=at)
-        resumed = train(experiment, fresh(), **saved)
+        warnings.simplefilter("always", UserWarning)
+        saved = settings | {"run_dir": folder, "resume": True}
+        setup(experiment, _fresh(loader), **saved).train(until=at)
+        resumed = train(experiment, _fresh(loader), **saved)
 
-    causes = [str(warning.message) for warning in caught] or [
+    warned = [str(warning.message) for warning in caught if warning.category is UserWarning]
+    cause = " ".join(dict.fromkeys(warned)) or (
         "Look for a loader, hook or schedule that keeps state of its own, or draws randomness "
         "from anything but `key`."
-    ]
-    for name, values in sorted(
-        whole.history.items(), key=lambda item: item[0].startswith(("loss", "val/"))
-    ):
-        pairs = zip(whole.history.steps(name), values, resumed.history[name], strict=False)
-        if step := next((s for s, a, b in pairs if not _same_bits(a, b)), None):
-            raise AssertionError(
-                f"Resumed at step {at}, {name!r} differs from step {step}. {causes[0]}"
-            )
+    )
+    if difference := _first_difference(whole.history, resumed.history):
+        step, name = difference
+        when = f"Resumed at step {at}" if step > at else "Even before any resume"
+        raise AssertionError(f"{when}, {name!r} differs from step {step}. {cause}")
     chex.assert_trees_all_equal(
         *(jax.tree.map(bits_of, run._snapshot.state) for run in (whole, resumed)),
-        custom_message=f"Resumed at step {at}, the run ends differently. {causes[0]}",
+        custom_message=f"Resumed at step {at}, the run ends differently. {cause}",
     )
+
+
+def _fresh(loader: Any) -> Any:
+    if callable(loader) and not isinstance(loader, Iterable):
+        return loader()
+    if type(loader) in (ArrayLoader, list):  # They keep no state, and may be large.
+        return loader
+    try:
+        return copy.deepcopy(loader)
+    except TypeError as error:
+        raise SetupError(
+            f"A {type(loader).__name__} cannot be copied. Pass a function that builds the loader."
+        ) from error
+
+
+def _first_difference(one: History, other: History) -> tuple[int, str] | None:
+    """The step and the name. Within a step a scheduled value comes first, as the likelier cause."""
+    found = []
+    for name in {*one, *other}:
+        a, b = (
+            dict(zip(h.steps(name), h[name], strict=True)) if name in h else {}
+            for h in (one, other)
+        )
+        same = {step for step in a.keys() & b.keys() if _same_bits(a[step], b[step])}
+        if steps := (a.keys() | b.keys()) - same:
+            found.append((int(min(steps)), name.startswith(("loss", "val/")), name))
+    return min(found)[::2] if found else None
 
 
 def _same_bits(one: Any, other: Any) -> bool:
     one, other = np.asarray(bits_of(one)), np.asarray(bits_of(other))
-    return one.dtype == other.dtype and one.tobytes() == other.tobytes()
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and one.tobytes() == other.tobytes()
