@@ -1,9 +1,14 @@
 """An experiment as a script."""
 
+import ast
+import contextlib
+import copy
 import dataclasses
 import enum
 import inspect
+import itertools
 import sys
+import textwrap
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +26,7 @@ from ._train import train
 
 _Experiment = TypeVar("_Experiment", bound=Experiment)
 
-_PLAIN = (int, float, str, Path, type(None), enum.Enum, tuple, list, dict, frozenset)
+_PLAIN = (int, float, str, Path, type(None), enum.Enum, Sequence, Mapping, frozenset)
 _SETTINGS = {
     "max_epochs": "Epochs to train.",
     "max_steps": "Optimizer steps to train.",
@@ -61,26 +66,9 @@ def cli(
         data: Gives the experiment's loaders: `train`, `(train, val)`, or a dict of those.
         args: By default, the command line's.
     """
-    tyro = import_extra("tyro", "cli")
-    own = fields_of(experiment_class)
-    flags = [
-        (field.name, own[field.name].hint, _default_of(field))
-        for field in dataclasses.fields(experiment_class)
-        if field.init and _fits_a_flag(own[field.name].hint)
-    ]
-    hints = typing.get_type_hints(Settings) | _AS_FLAGS
-    defaults = {name: getattr(Settings, name) for name in _SETTINGS if name not in own}
-    flags += [
-        (name, typing.Annotated[hints[name], tyro.conf.arg(help=_SETTINGS[name])], default)
-        for name, default in defaults.items()
-    ]
-    options = dataclasses.make_dataclass("Options", flags, kw_only=True)
-    description = vars(experiment_class).get("__doc__") or experiment_class.__name__
-    values = vars(tyro.cli(options, args=args, description=inspect.cleandoc(description)))
-
+    fields, settings = _parsed(experiment_class, args)
     try:
-        experiment = experiment_class(**{k: v for k, v in values.items() if k not in defaults})
-        settings = {name: values[name] for name in defaults if values[name] != defaults[name]}
+        experiment = experiment_class(**fields)
         loader, val = _loaders(data(experiment))
         run = train(experiment, loader, val=val, **settings)
     except (SetupError, DivergenceError) as error:
@@ -92,8 +80,44 @@ def cli(
     return run
 
 
-def _default_of(field: dataclasses.Field[Any]) -> Any:
-    return dataclasses.field(default=field.default, default_factory=field.default_factory)  # pyright: ignore[reportCallIssue, reportArgumentType]
+def _parsed(cls: type[Experiment], args: Sequence[str] | None) -> tuple[dict[str, Any], ...]:
+    """The values of the fields, and of the other settings that differ from their defaults."""
+    tyro = import_extra("tyro", "cli")
+    own, helps = fields_of(cls), _SETTINGS | _field_docstrings(cls)
+
+    def flag(field: dataclasses.Field[Any], hint: Any) -> tuple[str, Any, Any]:
+        described = typing.Annotated[hint, tyro.conf.arg(help=helps.get(field.name))]
+        return field.name, described, copy.copy(field)
+
+    fields = [f for f in dataclasses.fields(cls) if f.init and _fits_a_flag(own[f.name].hint)]
+    settings = [f for f in dataclasses.fields(Settings) if f.name in _SETTINGS.keys() - own.keys()]
+    hints = typing.get_type_hints(Settings) | _AS_FLAGS | {k: v.hint for k, v in own.items()}
+    flags = [flag(field, hints[field.name]) for field in fields + settings]
+    options = dataclasses.make_dataclass("Options", flags, kw_only=True)
+    values = vars(tyro.cli(options, args=args, description=_description(cls)))
+    return (
+        {f.name: values[f.name] for f in fields},
+        {f.name: values[f.name] for f in settings if values[f.name] != f.default},
+    )
+
+
+def _description(cls: type) -> str:
+    written = vars(cls).get("__doc__") or ""
+    is_generated = written.startswith(f"{cls.__name__}(")  # By dataclasses, from the signature.
+    return inspect.cleandoc(written) if written and not is_generated else f"Trains {cls.__name__}."
+
+
+def _field_docstrings(cls: type) -> dict[str, str]:
+    """The string under each field. Only the source has these, so they may be out of reach."""
+    found = {}
+    for owner in reversed(cls.__mro__[: cls.__mro__.index(Experiment)]):
+        with contextlib.suppress(OSError, TypeError, SyntaxError):
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+            for pair in itertools.pairwise(definition.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return found
 
 
 def _fits_a_flag(hint: Any) -> bool:
@@ -110,6 +134,16 @@ def _fits_a_flag(hint: Any) -> bool:
 
 
 def _loaders(given: Any) -> tuple[Any, Any]:
-    if isinstance(given, Mapping) and "train" in given and given.keys() <= {"train", "val"}:
-        return given["train"], given.get("val")
-    return given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if isinstance(given, Mapping):
+        if "train" in given and given.keys() <= {"train", "val"}:
+            return given["train"], given.get("val")
+        wrong = f"a dict with the keys {list(given)}"
+    elif not isinstance(given, tuple):
+        return given, None
+    elif len(given) == 2:
+        return given
+    else:
+        wrong = f"a tuple of {len(given)}"
+    raise SetupError(
+        f"data() must return a loader, (train, val) or {{'train': ..., 'val': ...}}, not {wrong}."
+    )
