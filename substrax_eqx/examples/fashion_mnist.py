@@ -113,7 +113,7 @@ def read_idx(path: Path) -> np.ndarray:
     else:
         raise sx.SetupError(
             f"{packed} is missing. Install Debian's or Ubuntu's dataset-fashion-mnist, or download "
-            "the four files from https://github.com/zalandoresearch/fashion-mnist and pass --folder."
+            "the files from https://github.com/zalandoresearch/fashion-mnist and pass --folder."
         )
     if raw[:3] != b"\0\0\x08":
         raise sx.SetupError(f"{path} is not an IDX file of bytes.")
