@@ -22,8 +22,17 @@ def one_cycle(
     It rises from `max_lr / div_factor` to `max_lr` over the first `pct_start` of the steps, then
     falls to the starting rate over `final_div_factor`.
     """
-    if not all(value > 0 for value in (total, max_lr, div_factor, final_div_factor)):
-        raise SetupError("one_cycle needs total, max_lr and both factors to be positive.")
+    sizes = {
+        "total": total,
+        "max_lr": max_lr,
+        "div_factor": div_factor,
+        "final_div_factor": final_div_factor,
+    }
+    for name, value in sizes.items():
+        if not 0 < value < math.inf:
+            raise SetupError(f"one_cycle needs {name} to be positive and finite, not {value}.")
+    if total % 1:
+        raise SetupError(f"one_cycle takes a whole number of steps, then the rate. It got {total}.")
     if not 0 <= pct_start <= 1:
         raise SetupError(f"one_cycle needs pct_start between 0 and 1, not {pct_start}.")
     if anneal_strategy not in ("cos", "linear"):

@@ -1,9 +1,9 @@
 """Calling the schedules, and turning their values into the program's tables."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,21 +21,24 @@ class _OptaxCurve:
 
     def __init__(self, schedule: Callable[[Any], Any], total: int) -> None:
         self._schedule, self._total = schedule, total
-        self._first, self._values = -1, []
-        self._vectorises = True
+        self._first = -1
+        self._values: list[Any] | None = []  # `None` once it has refused a block.
 
     def __call__(self, t: int) -> Any:
         # Blocks lie on a fixed grid, so a value does not depend on where calls are cut.
         offset = (t - 1) % _OPTAX_BLOCK
-        if self._vectorises and self._first != t - 1 - offset:
+        if self._values is not None and self._first != t - 1 - offset:
             self._first = t - 1 - offset
-            counts = np.minimum(self._first + np.arange(_OPTAX_BLOCK), self._total - 1)
-            self._vectorises = False
-            with contextlib.suppress(TypeError, ValueError):  # A Python `if` inside it.
-                values = np.asarray(self._schedule(counts.astype(np.int32)))
-                self._values = np.broadcast_to(values, counts.shape).tolist()
-                self._vectorises = True
-        return self._values[offset] if self._vectorises else self._schedule(t - 1)
+            self._values = self._block()
+        return self._schedule(t - 1) if self._values is None else self._values[offset]
+
+    def _block(self) -> list[Any] | None:
+        counts = np.minimum(self._first + np.arange(_OPTAX_BLOCK), self._total - 1)
+        try:
+            # Given the array itself, a user's piece in `join_schedules` might reduce over it.
+            return np.asarray(jax.vmap(self._schedule)(jax.device_put(counts))).tolist()
+        except Exception:  # Plain Python inside it. A real fault recurs in the single call.
+            return None
 
 
 class Scheduler:
@@ -68,13 +71,11 @@ class Scheduler:
             error = raised
         steps, values = len(rows), {}
         for binding, column in zip(self._varying, zip(*rows, strict=True), strict=False):
-            converted = binding.converted(column)
-            if converted is None:
-                bad = next(i for i, x in enumerate(column) if binding.converted([x]) is None)
-                if bad < steps:
-                    steps, error = bad, binding.unfit(column[bad], f"at step {done + bad + 1}")
-                converted = binding.converted(column[:bad])
-            if converted is not None and binding.plateau:
+            converted = _fit_rows(binding, column)
+            if len(converted) < steps:
+                steps = len(converted)
+                error = binding.unfit(column[steps], f"at step {done + steps + 1}")
+            if binding.plateau:
                 converted = converted * stalls.get(str(binding.key), Stall()).scale
             values[binding] = converted
         return steps, values if steps else {}, error
@@ -87,6 +88,18 @@ class Scheduler:
                 tables[slot] = np.zeros((self._length, *slot.type.shape), slot.type.dtype)
                 tables[slot][: len(column)] = column if factor == 1 else column * factor
         return self._idle._replace(tables=list(tables.values()))
+
+
+def _fit_rows(binding: Binding, column: Sequence[Any]) -> np.ndarray:
+    """The values converted, up to the first that is unfit."""
+    if (converted := binding.converted(column)) is not None:
+        return converted
+    rows = []
+    for value in column:
+        if (row := binding.converted([value])) is None:
+            break
+        rows.append(row[0])
+    return np.array(rows)
 
 
 def _curve_of(binding: Binding, total: int) -> Callable[[int], Any]:

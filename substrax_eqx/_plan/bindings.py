@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,16 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from .._arrays import as_array, is_key
 from .._curves import Plateau
 from .._errors import SetupError
+from .._experiment.describe import shown
 from .._step.state import Slot
 from .._step.task import Task
+from ..optim._rules import CLIP_FIELDS
 from .keys import RATE, Key, Target, as_dict
 from .optimizers import Site, with_field
 
 TABLE_STEPS = 1024
 _TABLE_BYTES = 16 << 20
 _ROUNDING = 1e-12  # A rate that decays to zero may land just below it.
+_NEVER_NEGATIVE = (RATE, "weight_decay", *CLIP_FIELDS.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,34 +50,43 @@ class Binding:
 
     @property
     def counts_from_zero(self) -> bool:
-        return getattr(self.curve, "__module__", "").startswith("optax.schedules")
+        # Not by `__module__`, which `functools.wraps` copies to the user's own function.
+        return getattr(self.curve, "__globals__", {}).get("__name__", "").startswith("optax.sched")
+
+    @property
+    def _is_magnitude(self) -> bool:
+        return self.target.sites is not None and self.key.field in _NEVER_NEGATIVE
+
+    @property
+    def _may_be_infinite(self) -> bool:
+        return self.target.sites is None or self.key.field in CLIP_FIELDS.values()
 
     def converted(self, values: Sequence[Any]) -> np.ndarray | None:
         """One row for each value, in double precision where that is a float. `None` if unfit."""
-        try:
-            given = np.asarray(values)
+        try:  # Floats take the quick way. NumPy cannot read a list of JAX's bfloat16 scalars.
+            given = np.asarray(values if type(values[0]) is float else [*map(np.asarray, values)])
         except (TypeError, ValueError):
             return None
-        dtype, is_inexact = self.type.dtype, jnp.issubdtype(self.type.dtype, jnp.inexact)
+        dtype = self.type.dtype
         kinds = "biufVc" if jnp.issubdtype(dtype, jnp.complexfloating) else "biufV"
         if given.shape[1:] != self.type.shape or given.dtype.kind not in kinds:
             return None
         with np.errstate(all="ignore"):
             cast = given.astype(dtype)
-            if not is_inexact:
+            if not jnp.issubdtype(dtype, jnp.inexact):
                 return cast if (cast == given).all() else None
             exact = given.astype(complex if given.dtype.kind == "c" else float)
-            is_fit = np.isfinite(cast) | np.isinf(exact)
-        return (
-            exact
-            if (is_fit & (np.real(exact) > -_ROUNDING) if self.is_rate else is_fit).all()
-            else None
-        )
+            is_fit = np.isfinite(cast) | (np.isinf(exact) & self._may_be_infinite)
+        if self._is_magnitude:
+            is_fit &= np.real(exact) > -_ROUNDING
+        return exact if is_fit.all() else None
 
     def unfit(self, value: Any, when: str) -> SetupError:
-        shape = f" of shape {self.type.shape}" if self.type.shape else " scalar"
-        wanted = "a rate of 0 or more" if self.is_rate else f"a {self.type.dtype}{shape}"
-        return SetupError(f"'{self.key}' gave {value!r:.80} {when}, which is not {wanted}.")
+        shape = f"an array of shape {self.type.shape}" if self.type.shape else "a scalar"
+        wanted = f"{shape} that fits {self.type.dtype}"
+        wanted += "" if self._may_be_infinite else ", finite"
+        wanted += ", not negative" if self._is_magnitude else ""
+        return SetupError(f"'{self.key}' gave {value!r:.80} {when}. It must be {wanted}.")
 
 
 def apply_fixed(targets: Sequence[Target], optimizers: PyTree, model: PyTree) -> PyTree:
@@ -82,15 +96,7 @@ def apply_fixed(targets: Sequence[Target], optimizers: PyTree, model: PyTree) ->
         for site in target.sites or ():
             _check_decay(key, site)
             if key.field in site.fixed:
-                if not (
-                    isinstance(key.value, int | float | np.number) and site.takes_number(key.field)
-                ):
-                    raise SetupError(
-                        f"'{key}' is nonschedulable: {key.field} of {site.rule_name} is fixed at "
-                        "setup. Give it a bare number, or set it in the optimizer's config. "
-                        "To schedule a float, pass it to Rule(factory, ...)."
-                    )
-                optimizers = with_field(optimizers, model, site, key.field, key.value)
+                optimizers = with_field(optimizers, model, site, key.field, _fixed_value(key, site))
             elif key.field in site.scheduled:
                 if site.group is None or site.owner or not key.prefix:
                     raise SetupError(
@@ -101,6 +107,23 @@ def apply_fixed(targets: Sequence[Target], optimizers: PyTree, model: PyTree) ->
                 start = float(site.group.rule.fields[key.field](0))
                 optimizers = with_field(optimizers, model, site, key.field, start)
     return optimizers
+
+
+def _fixed_value(key: Key, site: Site) -> float:
+    value = as_array(key.value)
+    value = key.value if value is None or value.ndim else value.item()
+    problem = f"'{key}' is nonschedulable: {key.field} of {site.rule_name} is fixed at setup."
+    if not site.takes_number(key.field):
+        raise SetupError(f"{problem} Set it where the optimizer or its group is made.")
+    if not isinstance(value, int | float):
+        raise SetupError(
+            f"{problem} Give it a bare number. To schedule a float, pass it to a Rule: "
+            f"Rule(optax.{site.rule_name}, {key.field}=...)."
+        )
+    below = 1 if key.field in ("b1", "b2") else math.inf
+    if not 0 <= value < below:
+        raise SetupError(f"'{key}' is {value!r}. It must be at least 0, and below {below}.")
+    return value
 
 
 def _check_decay(key: Key, site: Site) -> None:
@@ -120,12 +143,14 @@ def bind(target: Target, task: Task, optimizer_leaves: Sequence[Any], total: int
             for site in target.sites
             for position in site.positions.get(key.field, ())
         }
-    elif key.name in task.fields.positions:
-        writes = {
-            _slot(task.fields.types, task.fields.positions[key.name], in_optimizer=False): 1.0
-        }
     else:
-        raise SetupError(f"'{key}' cannot be scheduled: the field is not one number or array.")
+        position = task.fields.positions.get(key.name)
+        if position is None or is_key(task.fields.types[position]):
+            raise SetupError(
+                f"'{key}' cannot be scheduled: the field holds "
+                f"{shown(getattr(task.experiment, key.name))}, not a number or an array of them."
+            )
+        writes = {_slot(task.fields.types, position, in_optimizer=False): 1.0}
     type_ = next(iter(writes)).type if writes else jax.ShapeDtypeStruct((), np.float32)
 
     plateau = key.value if isinstance(key.value, Plateau) else None
@@ -141,18 +166,28 @@ def bind(target: Target, task: Task, optimizer_leaves: Sequence[Any], total: int
 
 
 def _curve(key: Key, factory: Callable[..., Any], total: int) -> Callable[[int], Any]:
-    try:
-        inspect.signature(factory).bind(total)
-    except TypeError:
+    if not _takes_one_argument(factory):
         problem = "cannot be called with `total` alone"
-    else:
-        if callable(curve := factory(total)):
-            return curve
+    elif not callable(curve := factory(total)):
         problem = f"returned {curve!r:.40}, which is not callable"
+    elif not _takes_one_argument(curve):
+        problem = "returned a function that cannot be called with `t` alone"
+    else:
+        return curve
     raise SetupError(
         f"The factory of '{key}' {problem}. A factory takes the horizon and returns the schedule: "
         "`lambda total: lambda t: ...`, or `lambda total: schedule` for one that you have."
     )
+
+
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(1)
+    except TypeError:
+        return False
+    except ValueError:  # Some builtins have no signature.
+        pass
+    return True
 
 
 def _ratio(key: Key, site: Site) -> float:
@@ -182,11 +217,7 @@ def all_slots(
     slots += [
         _slot(task.fields.types, i, in_optimizer=False) for i in task.fields.positions.values()
     ]
-    scalars = {
-        s
-        for s in slots
-        if not s.type.shape and not jnp.issubdtype(s.type.dtype, jax.dtypes.extended)
-    }
+    scalars = {slot for slot in slots if not (slot.type.shape or is_key(slot.type))}
     bound = {slot for binding in bindings for slot in binding.writes}
     return tuple(sorted(scalars | bound, key=lambda slot: slot[:2]))
 

@@ -13,6 +13,7 @@ from .optimizers import Site
 
 RATE = "learning_rate"
 _OTHER_NAMES = {"lr": RATE, "eta": RATE, "lambda": "weight_decay", "wd": "weight_decay"}
+_SPACES = {"device": "Device field", "opt": "field of the optimizer"}
 _WHY_NOT = {
     Marker.HOST: "the compiled program never sees it",
     Marker.GRAPH_CONST: "each of its values is a different program",
@@ -154,7 +155,6 @@ class Resolver:
         in_rules = sorted({field for site in under for field in site.positions})
         offered = ([] if key.path[0] == "opt" else self._device_names) + in_rules
         marked = fields_of(cls).get(key.name)
-        elsewhere = any(key.field in site.positions for site in self.sites)
         if key.prefix:
             rule = f"The rule of '{'.'.join(key.prefix)}' ({under[0].rule_name})"
             problem = f"{rule} has no field {key.name!r}, so '{key}' binds nothing."
@@ -164,18 +164,20 @@ class Resolver:
                 f"{_WHY_NOT[marked.marker]}. Mark it sx.Device[...] to vary it within one program."
             )
         else:
-            problem = f"'{key}' matches no Device field and no field of the optimizer."
+            searched = _SPACES.get(key.path[0]) or " and no ".join(_SPACES.values())
+            problem = f"'{key}' matches no {searched}."
+        fix = ""
         if _OTHER_NAMES.get(key.name) in offered:
             fix = f" Did you mean {_OTHER_NAMES[key.name]!r}?"
-        elif marked and marked.marker is Marker.DEVICE:
-            fix = f" For the Device field, write {as_dict('device', key.name)}."
-        elif elsewhere:
+        elif any(key.field in site.positions for site in self.sites):
             fix = f" For every rule that has it, write {as_dict('opt', key.name)}."
         elif key.field in (RATE, "weight_decay", "momentum", *CLIP_FIELDS.values()):
             fix = (
                 f" An optimizer offers {key.name} only where its config or Rule sets it, or where "
                 "optax.inject_hyperparams injects it."
             )
-        else:
+        elif not marked:
             fix = did_you_mean(key.name, offered) or did_you_mean(key.name, fields_of(cls))
+        if key.name in self._device_names:
+            fix += f" For the Device field, write {as_dict('device', key.name)}."
         return f"{problem}{fix} These can vary: {', '.join(offered) or 'nothing'}."

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
@@ -12,7 +13,14 @@ from .._errors import SetupError
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import defines, require
 from .._step.modes import named_optimizers
-from ..optim import Optimizer, OptimizerConfig, Rule, create_optimizer, with_strong_state_types
+from ..optim import (
+    Optimizer,
+    OptimizerConfig,
+    ParamGroup,
+    Rule,
+    create_optimizer,
+    with_strong_state_types,
+)
 from ..optim._groups import DEFAULT, Group, Recipe
 from ..optim._rules import nonschedulable
 from ..optim._state import has_line_search, hyperparameters
@@ -22,38 +30,50 @@ from .settings import Settings
 
 def build_optimizers(experiment: Experiment, settings: Settings, model: PyTree) -> PyTree:
     """An `Optimizer`, or in manual mode a dict of them."""
-    if defines(experiment, "train_step"):
-        return _manual(experiment, settings, model)
+    builder = _manual if defines(experiment, "train_step") else _automatic
+    try:
+        return builder(experiment, settings, model)
+    except SetupError:
+        raise
+    except ValueError as error:  # `optim` stands alone, and knows no SetupError.
+        raise SetupError(str(error)) from error
+
+
+def _automatic(experiment: Experiment, settings: Settings, model: PyTree) -> Optimizer:
     if defines(experiment, "optimizers"):
         raise SetupError(
             "optimizers() belongs to manual mode: define train_step() too, or rename it to "
             "optimizer() and return one config."
         )
     require(experiment, "loss", "to be trained")
-    try:
-        config = experiment.optimizer() if settings.optimizer is None else settings.optimizer
-        groups = experiment.param_groups()
-        if isinstance(config, OptimizerConfig | Rule):
-            optimizer = create_optimizer(model, config, groups)
-        elif not isinstance(config, optax.GradientTransformation):
-            raise SetupError(
-                "The optimizer must be an OptimizerConfig, a Rule or an optax transformation, "
-                f"such as optax.adam(1e-3), not {config!r:.80}."
-            )
-        elif groups:
-            raise SetupError(
-                f"A raw optax transformation takes no param_groups ({', '.join(groups)}). "
-                "Write it as Rule(factory, **fields)."
-            )
-        else:
-            optimizer = Optimizer(model, with_strong_state_types(config))
-    except SetupError:
-        raise
-    except ValueError as error:
-        raise SetupError(str(error)) from error
+    config = experiment.optimizer() if settings.optimizer is None else settings.optimizer
+    groups = experiment.param_groups()
+    if not isinstance(groups, Mapping) or not all(
+        isinstance(g, ParamGroup) for g in groups.values()
+    ):
+        raise SetupError(
+            f"param_groups() must return a dict of ParamGroups, not {groups!r:.80}. Write "
+            '{"name": ParamGroup(where, ratio=...)}.'
+        )
+    if isinstance(config, OptimizerConfig | Rule):
+        optimizer = create_optimizer(model, config, groups)
+    elif not isinstance(config, optax.GradientTransformation):
+        raise SetupError(
+            "The optimizer must be an OptimizerConfig, a Rule or an optax transformation, "
+            f"such as optax.adam(1e-3), not {config!r:.80}."
+        )
+    elif groups:
+        raise SetupError(
+            f"A raw optax transformation takes no param_groups ({', '.join(groups)}). "
+            "Write it as Rule(factory, **fields)."
+        )
+    else:
+        optimizer = Optimizer(model, with_strong_state_types(config))
     if has_line_search(optimizer.opt_state):
-        conflicts = {"accum > 1": settings.accum > 1, "precision": settings.autocasts}
-        _refuse("A line search", conflicts | {"param_groups": bool(groups)})
+        _refuse("A line search", {"accum > 1": settings.accum > 1, "precision": settings.autocasts})
+        trained = jax.tree.leaves(optimizer.partition(model)[0])
+        if len(dtypes := {str(jnp.finfo(leaf.dtype).dtype) for leaf in trained}) > 1:
+            raise SetupError(f"A line search needs parameters of one dtype, not {sorted(dtypes)}.")
     return optimizer
 
 
@@ -66,13 +86,17 @@ def _manual(experiment: Experiment, settings: Settings, model: PyTree) -> PyTree
     _refuse("Manual mode, in which train_step() owns the whole step,", conflicts)
     require(experiment, "optimizers", "for train_step()")
     optimizers = experiment.optimizers(model)
-    named = named_optimizers(optimizers) if isinstance(optimizers, dict) else {(): optimizers}
-    for path, optimizer in named.items():
+    for path, optimizer in named_optimizers(optimizers).items():
+        if not all(isinstance(name, str) and name and "." not in name for name in path):
+            raise SetupError(
+                f"optimizers() has the key {'/'.join(map(repr, path))}. Its keys make up schedule "
+                "paths, so they must be strings without dots."
+            )
         if not (path and isinstance(optimizer, Optimizer)):
+            place = f" at {'.'.join(path)!r}" if path else " on its own"
             raise SetupError(
                 "optimizers() must return a dict of Optimizers, as create_optimizer(model, config) "
-                f"makes them. It gave a {type(optimizer).__name__}{' at ' * bool(path)}"
-                f"{'.'.join(path)}."
+                f"makes them. It gave {type(optimizer).__name__}{place}."
             )
     return optimizers
 
@@ -93,7 +117,7 @@ class Site:
     initial: Mapping[int, Any]  # The value at each of those positions.
     group: Group | None
     recipe: Recipe | None
-    size: int
+    size: int | None  # Unknown for one of several parts of a raw transformation.
 
     @property
     def frozen(self) -> bool:
@@ -132,7 +156,8 @@ def sites_of(optimizers: PyTree) -> list[Site]:
             }
             initial = {offset + h.position: leaves[h.position] for h in own}
             scheduled = frozenset(h.field for h in own if h.scheduled)
-            path, size = (*owner, name) if name else owner, (group or optimizer.blueprint).size
+            path = (*owner, name) if name else owner
+            size = group.size if group else optimizer.blueprint.size if len(groups) == 1 else None
             sites.append(Site(path, owner, positions, scheduled, initial, group, recipe, size))
         offset += len(leaves)
     return sites
@@ -153,4 +178,4 @@ def with_field(optimizers: PyTree, model: PyTree, site: Site, field: str, value:
 
 
 def _replaced_at(tree: Any, path: tuple[str, ...], value: Any) -> Any:
-    return {**tree, path[0]: _replaced_at(tree[path[0]], path[1:], value)} if path else value
+    return tree | {path[0]: _replaced_at(tree[path[0]], path[1:], value)} if path else value

@@ -1,6 +1,7 @@
 """The binding report: the plan as plain text."""
 
 import collections
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from .optimizers import Site
 from .plan import Plan
 
 _WIDTH = 80
+_INDENT = 17
 _LISTED = 12
 _NOT_SHOWN = ("val", "model", "optimizer", "schedules", "loggers", "callbacks")
 
@@ -21,11 +23,16 @@ def report(plan: Plan) -> str:
     source = "hook" if plan.settings.schedules is None else "keyword"
     schedules = [[str(b.key), _reaches(b), _kind(b), source] for b in plan.bindings]
     groups = [_group_row(site, plan) for site in plan.sites if site.path != site.owner]
-    settings = [f"{_setting(plan, name)} ({origin})" for name, origin in plan.sources.items()]
+    settings = [
+        f"{_setting(plan, name)} ({origin})"
+        for name, origin in plan.sources.items()
+        if name not in _NOT_SHOWN or getattr(plan.settings, name) is not None
+    ]
     clips = [
-        " ".join((*owner, f"{field}={value:g}"))
-        for owner, recipe in plan.recipes.items()
-        for field, value in recipe.clip.items()
+        " ".join((*site.owner, f"{field}={_value(site, field, plan)}"))
+        for site in plan.sites
+        if site.path == site.owner
+        for field in site.positions
     ]
     facts = [
         _fact("Horizon", [_horizon(plan)]),
@@ -35,11 +42,11 @@ def report(plan: Plan) -> str:
         _fact("Kept from decay", _summarised(_kept_from_decay(plan))),
         *(_fact("Changed", [change]) for change in plan.changes),
     ]
+    schedule_header = ["Schedule", "resolves to", "kind", "from"]
+    group_header = ["Group", "rate", "ratio", "anchor", "decay", "rule", "parameters"]
     sections = [
-        table(["Schedule", "resolves to", "kind", "from"], schedules)
-        if schedules
-        else "No schedules.",
-        table(["Group", "rate", "ratio", "anchor", "decay", "rule", "parameters"], groups),
+        table(schedule_header, schedules, _WIDTH) if schedules else "No schedules.",
+        table(group_header, groups, _WIDTH) if groups else "No optimizers.",
         "\n".join(filter(None, facts)),
     ]
     return "\n\n".join(sections)
@@ -52,23 +59,44 @@ def field_lines(task: Task) -> Iterator[str]:
         yield _fact(marker.value, [f"{n}={shown(getattr(experiment, n))}" for n in names])
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * width for width in widths]
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int | None = None) -> str:
+    """Aligned columns. To fit `width`, the cells of the widest ones wrap."""
+    cells = [list(map(_printable, row)) for row in (header, *rows)]
+    widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
+    while width and sum(widths) + 2 * (len(widths) - 1) > width:
+        widths[widths.index(max(widths))] -= 1
+    cells.insert(1, ["-" * size for size in widths])
     return "\n".join(
-        "  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, rule, *rows)
+        "  ".join(map(str.ljust, line, widths)).rstrip()
+        for row in cells
+        for line in itertools.zip_longest(*map(_wrapped, row, widths), fillvalue="")
     )
+
+
+def _wrapped(cell: str, width: int) -> list[str]:
+    """Lines break after a space or a dot. All but the first are indented."""
+    lines = []
+    while len(cell) > width:
+        end = 1 + max(cell.rfind(" ", 2, width + 1), cell.rfind(".", 2, width)) or width
+        lines.append(cell[:end].rstrip())
+        cell = " " + cell[end:]
+    return [*lines, cell]
+
+
+def _printable(text: str) -> str:
+    """A name may hold a line break, or an escape that a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _fact(label: str, items: Sequence[str]) -> str:
     # Lines break between items, never inside one that fits.
-    glued = [item.replace(" ", "\0") if len(item) < _WIDTH - 18 else item for item in items]
+    room = _WIDTH - _INDENT
+    glued = [x.replace(" ", "\0") if len(x) < room else x for x in map(_printable, items)]
     text = textwrap.fill(
         ", ".join(glued),
         _WIDTH,
-        initial_indent=label.ljust(17),
-        subsequent_indent=" " * 17,
-        break_long_words=False,
+        initial_indent=label.ljust(_INDENT),
+        subsequent_indent=" " * _INDENT,
         break_on_hyphens=False,
     )
     return text.replace("\0", " ")
@@ -78,14 +106,17 @@ def _setting(plan: Plan, name: str) -> str:
     return name if name in _NOT_SHOWN else f"{name}={shown(getattr(plan.settings, name))}"
 
 
+def _name(site: Site) -> str:
+    if site.path == site.owner:
+        return " ".join((*site.owner, "clip"))
+    return ".".join(site.path).removesuffix(".default")
+
+
 def _reaches(binding: Binding) -> str:
-    sites = binding.target.sites
-    if sites is None:
+    if binding.target.sites is None:
         return "Device field"
-    names = [".".join(site.path) or "the clip" for site in sites]
-    names = list(dict.fromkeys(name.removesuffix(".default") for name in names))
-    joined = ", ".join(names) or "nothing (overridden)"
-    return f"opt: {joined}" if len(joined) <= 22 else f"opt: {len(names)} groups"
+    names = list(map(_name, binding.target.sites)) or ["nothing (overridden)"]
+    return f"opt: {', '.join(names)}" if len(names) <= 4 else f"opt: {len(names)} groups"
 
 
 def _kind(binding: Binding) -> str:
@@ -97,30 +128,22 @@ def _kind(binding: Binding) -> str:
 
 
 def _group_row(site: Site, plan: Plan) -> list[str]:
-    name = ".".join(site.path).removesuffix(".default")
-    group = site.group
+    group, size = site.group, "-" if site.size is None else f"{site.size:,}"
+    rate, decay = _value(site, "learning_rate", plan), _value(site, "weight_decay", plan)
     if group is None:
-        rate = _value(site, "learning_rate", plan) if "learning_rate" in site.positions else "-"
-        return [name, rate, "-", "-", "-", "optax", f"{site.size:,}"]
+        return [_name(site), rate, "-", "-", decay, "optax", size]
     if group.frozen:
-        return [name, "frozen", "0", "-", "-", "-", f"{site.size:,}"]
-    return [
-        name,
-        _value(site, "learning_rate", plan),
-        f"{group.ratio:g}",
-        group.anchor if isinstance(group.anchor, str) else "model",
-        _value(site, "weight_decay", plan),
-        group.rule.name,
-        f"{site.size:,}",
-    ]
+        return [_name(site), "frozen", "0", "-", "-", "-", size]
+    anchor = "-" if decay == "-" else group.anchor if isinstance(group.anchor, str) else "model"
+    return [_name(site), rate, f"{group.ratio:g}", anchor, decay, group.rule.name, size]
 
 
 def _value(site: Site, field: str, plan: Plan) -> str:
     if field in site.positions:
         value = plan.hyperparameters[site.positions[field][0]]
         return "varying" if value is None else f"{value:g}"
-    value = site.group.rule.fields.get(field) if site.group else None
-    return "-" if value is None else shown(value)
+    value = site.group.rule.argument(field) if site.group else None
+    return "-" if value is None else "varying" if callable(value) else shown(value)
 
 
 def _horizon(plan: Plan) -> str:
@@ -139,6 +162,7 @@ def _kept_from_decay(plan: Plan) -> list[str]:
         ":".join((*owner, recipe.paths[i]))
         for owner, recipe in plan.recipes.items()
         for group in recipe.active.values()
+        if group.rule.mask_argument is not None
         for i in group.members
         if i not in group.decayed
     ]

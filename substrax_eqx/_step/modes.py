@@ -1,10 +1,11 @@
 """The three kinds of step. Each proposes a change from a batch; the fused loop may apply it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, PyTree
 
 from .._arrays import Skeleton
@@ -14,7 +15,7 @@ from .._experiment.results import Loss, Step
 from ..optim import update_with_line_search
 from ..optim._groups import DEFAULT
 from ..optim._leaves import only, widened
-from ..optim._state import applied_rates, has_line_search
+from ..optim._state import applied_rates, has_line_search, nodes
 from .outputs import CheckedLoss, checked_loss, new_layer_state, same_leaves
 from .state import Context, TrainState
 from .task import Task
@@ -30,20 +31,19 @@ class Example(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    change: list[Array]  # A gradient, or the new parameters. It must be finite.
-    optimizer: list[Array]  # The new optimizer, where `change` is the new parameters.
+    change: list[Array]  # What must be finite: a gradient, or the parameters that moved.
+    optimizer: list[Array]  # The new optimizer, of a step that updates itself.
     layer_state: list[Array]
     loss: Float[Array, ""]
     weight: Float[Array, ""] | None
     terms: dict[str, Array]
+    params: Sequence[Array] = ()  # The new parameters, of a step that updates itself.
 
 
-def named_optimizers(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+def named_optimizers(tree: Any) -> dict[tuple[str, ...], Any]:
     """Each optimizer by its path, in the order of the tree's leaves."""
-    if not isinstance(tree, Mapping):
-        return {path: tree}
-    keys = sorted(tree) if type(tree) is dict else tree
-    return {p: x for key in keys for p, x in named_optimizers(tree[key], (*path, key)).items()}
+    found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not isinstance(node, dict))
+    return {tuple(entry.key for entry in path): optimizer for path, optimizer in found}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Mode:
         self, state: TrainState, proposal: Proposal, squared_norm: Array
     ) -> tuple[list[Array], list[Array]]:
         """The new parameters and optimizer."""
-        return proposal.change, proposal.optimizer
+        return list(proposal.params), proposal.optimizer
 
     def rates(self, optimizer_leaves: list[Array]) -> dict[str, Array]:
         named = {}
@@ -114,10 +114,8 @@ class Automatic(Mode):
         self, state: TrainState, proposal: Proposal, squared_norm: Array
     ) -> tuple[list[Array], list[Array]]:
         optimizer = self.optimizers.fill(state.optimizer)
-        shape, trained = (
-            self.task.model.fill([None] * len(self.task.model.holes)),
-            optimizer.blueprint.trained,
-        )
+        shape = self.task.model.fill([None] * len(self.task.model.holes))
+        trained = optimizer.blueprint.trained
         params, grads = (
             only(shape, dict(zip(trained, leaves, strict=True)))
             for leaves in (state.params, proposal.change)
@@ -137,27 +135,39 @@ class LineSearch(Mode):
         def params_of(model: PyTree) -> list[Array]:
             return self.task.model.take(model)[: len(state.params)]
 
+        optimizer = self.optimizers.fill(state.optimizer)
         model, optimizer, loss = update_with_line_search(
             self.task.model.fill([*state.params, *context.frozen]),
-            self.optimizers.fill(state.optimizer),
+            optimizer,
             lambda model: evaluate(params_of(model))[0],
-            objective_changed=example.objective_changed,
+            objective_changed=example.objective_changed | _moves_after_search(optimizer.opt_state),
         )
+        params = params_of(model)
         # XLA drops this evaluation where the loss has neither terms nor layer state.
         return evaluate(state.params)[1]._replace(
-            change=params_of(model), optimizer=jax.tree.leaves(optimizer), loss=loss, weight=None
+            change=params,
+            params=params,
+            optimizer=jax.tree.leaves(optimizer),
+            loss=loss,
+            weight=None,
         )
+
+
+def _moves_after_search(state: Any) -> bool:
+    """Whether a chain goes on after a line search, which makes its stored gradient stale."""
+    chains = (chain for _, chain in nodes(state, tuple))
+    return any(
+        (type(chain) is tuple and has_line_search(chain[:-1])) or _moves_after_search(list(chain))
+        for chain in chains
+    )
 
 
 class Manual(Mode):
     hook = "train_step"
 
     def propose(self, state: TrainState, context: Context, example: Example) -> Proposal:
-        model, optimizers = (
-            self.task.model.fill(state.params),
-            self.optimizers.fill(state.optimizer),
-        )
-        step = self._call(state, context, example, model, optimizers)
+        model = self.task.model.fill(state.params)
+        step = self._call(state, context, example, model, self.optimizers.fill(state.optimizer))
         if not isinstance(step, Step):
             raise SetupError(
                 "train_step() must return sx.Step(model, optimizers, loss), not a "
@@ -165,12 +175,26 @@ class Manual(Mode):
             )
         loss = checked_loss(Loss(step.loss, terms=step.terms, state=step.state), self.hook)
         returned = "that train_step() returned"
-        return self._proposal(loss, state)._replace(
-            change=same_leaves(self.task.model, step.model, state.params, f"The model {returned}"),
-            optimizer=same_leaves(
-                self.optimizers, step.optimizers, state.optimizer, f"The dict {returned}"
-            ),
+        params = same_leaves(self.task.model, step.model, state.params, f"The model {returned}")
+        optimizer = same_leaves(
+            self.optimizers, step.optimizers, state.optimizer, f"The dict {returned}"
         )
+        moved = _replaced(self.task.model.take(step.model), state.params)
+        stepped = _replaced(self.optimizers.take(step.optimizers), state.optimizer)
+        if optimizer and bool(moved) != bool(stepped):
+            raise SetupError(
+                f"train_step() returned the {'optimizers' if moved else 'model'} that it was "
+                "given. Optimizer.update changes nothing in place: return both of its results."
+            )
+        # What passed through is not checked, as it may be a mask that holds -inf.
+        change = [loss.value, *map(jnp.asarray, moved)]
+        return self._proposal(loss, state)._replace(
+            change=change, params=params, optimizer=optimizer
+        )
+
+
+def _replaced(new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    return [after for after, before in zip(new, old, strict=True) if after is not before]
 
 
 def mode_for(task: Task, optimizers: PyTree) -> Mode:
