@@ -120,12 +120,14 @@ class Run:
 
     def evaluate(self, loader: Any) -> dict[str, Any]:
         """The loss and metrics over every example of `loader`, in inference mode."""
-        return self._evaluator.evaluate(blocks_of(loader, self._task.placement, "The loader"))
+        with self._task.placement.together():
+            return self._evaluator.evaluate(blocks_of(loader, self._task.placement, "The loader"))
 
     def predict(self, loader: Any) -> PyTree:
         """The outputs of `forward` for every example of `loader`, in order, as NumPy arrays."""
         require(self._task.experiment, "forward", "to predict")
-        return self._evaluator.predict(blocks_of(loader, self._task.placement, "The loader"))
+        with self._task.placement.together():
+            return self._evaluator.predict(blocks_of(loader, self._task.placement, "The loader"))
 
     def export(self, path: str | os.PathLike[str], example_batch: PyTree) -> None:
         """Writes `forward.stablehlo`, for any batch size, and `weights.safetensors` into `path`."""

@@ -61,8 +61,9 @@ class Driver:
                 self._fail(error)
                 raise
             self._save_results()
-        if self._signals.received:  # It came during the last round, or the last save.
-            self._interrupt(self._signals.received)
+        # A signal may have come during the last round or the last save, and to one process alone.
+        if received := int(plan.task.placement.gather([self._signals.received]).max()):
+            self._interrupt(received)
         if first.progress.stop_reason == "diverged" and not may_diverge:
             raise self._carrying_run(_divergence(first))
         return [self._as_run(m.plan, m.result) for m in self._members if m.result]

@@ -149,7 +149,8 @@ class Member:
         plan, progress = self.plan, self.progress
         assert plan.validation is not None
         now = Snapshot(self._engine.view(self._index), progress)
-        metrics = Evaluator(plan.task, plan.inference, now).evaluate(plan.validation.blocks())
+        with plan.task.placement.together():
+            metrics = Evaluator(plan.task, plan.inference, now).evaluate(plan.validation.blocks())
         for name, value in metrics.items():
             if not isinstance(value, numbers.Real):
                 raise not_scalar(name)

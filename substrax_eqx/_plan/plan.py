@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from .._data.feeds import Feed, open_feed
+from .._data.feeds import ArrayFeed, Feed, open_feed
 from .._errors import SetupError
 from .._experiment.checks import check_values
 from .._experiment.experiment import Experiment
@@ -93,10 +93,12 @@ def make_plan(
     model_key, key = root_keys(settings.seed)
     model, layer_state, placement = obtain_model(experiment, settings, model_key)
     if data_of is None:
-        feed = open_feed(loader, settings.seed, placement)
-        validation = None if settings.val is None else Validation(settings.val, placement)
+        with placement.together():
+            feed = open_feed(loader, settings.seed, placement)
+            validation = None if settings.val is None else Validation(settings.val, placement)
     else:
         feed, validation = data_of.feed.reseeded(settings.seed), data_of.validation
+    placement.check_same(_agreed_on(settings, feed, loader))
     horizon = Horizon.of(settings, feed.length)
 
     keys = read_keys(experiment.schedules() if settings.schedules is None else settings.schedules)
@@ -176,6 +178,19 @@ def trial_plan(
     plan, start = make_plan(experiment, loader, settings, sources, rebind=without_plateaus)
     trace(plan, start.state)
     return plan, start
+
+
+def _agreed_on(settings: Settings, feed: Feed, loader: Any) -> dict[str, Any]:
+    """What every process of a run must have alike."""
+    s = settings
+    periods = [s.val_every, s.checkpoint_every, *(callback.period for callback in s.callbacks)]
+    arrays = loader.arrays if isinstance(feed, ArrayFeed) else ()
+    return {
+        "the seed": s.seed,
+        "the number of steps": [feed.length, s.max_epochs, s.max_steps, s.accum],
+        "the steps that validate, save or call back": [s.val is None, s.run_dir is None, *periods],
+        "the data of the ArrayLoader, which takes the whole data set": [x[:1] for x in arrays],
+    }
 
 
 def _changing(experiment: Experiment, model: PyTree, optimizers: PyTree) -> Sequence[int]:
