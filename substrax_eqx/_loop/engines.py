@@ -11,6 +11,7 @@ import numpy as np
 from .._arrays import is_key, total_bytes
 from .._data.batches import Block
 from .._data.stream import Bookmark
+from .._placement import copy_on_device
 from .._plan.bindings import Binding
 from .._plan.plan import Plan
 from .._snapshot import Snapshot
@@ -164,6 +165,6 @@ def _copy_in_place(state: TrainState) -> None:
     """Leaf by leaf, so that originals which nobody holds are freed as it goes."""
     for leaves in state:
         for i in range(len(leaves)):
-            leaves[i] = jax.device_put(leaves[i], may_alias=False)
+            leaves[i] = copy_on_device(leaves[i])
             if leaves[i].size > _LARGE:
                 leaves[i].block_until_ready()
