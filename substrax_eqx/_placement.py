@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -14,6 +16,9 @@ from jaxtyping import Array, PyTree
 
 from ._arrays import bits_of, from_bits, is_key
 from ._errors import SetupError
+
+_ROW_LENGTH = 15
+_KNOWN_TO_ALL = "_known_to_all_processes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +86,7 @@ class Placement:
     def put(self, array: Any, sharding: Sharding | None = None) -> Array:
         """Places an array that every process holds whole; by default, on every device."""
         sharding = sharding or self.replicated
-        is_local = not isinstance(array, jax.Array) or array.is_fully_addressable
-        if sharding is None or not (self.spans_processes and is_local):
+        if sharding is None or not (self.spans_processes and _is_local(array)):
             return jax.device_put(array, sharding)
         host = np.asarray(bits_of(array))
         return from_bits(
@@ -97,8 +101,8 @@ class Placement:
         """Copies in host memory, which spare the device's. `restored` brings them back."""
 
         def copied(array: Array) -> Any:
-            if is_key(array) or not array.is_fully_addressable:
-                return jax.device_put(array, may_alias=False)
+            if is_key(array) or not _is_local(array):
+                return copy_on_device(array)
             return np.array(array)
 
         return jax.tree.map(copied, tree)
@@ -136,19 +140,37 @@ class Placement:
 
     def gather(self, values: Sequence[int]) -> np.ndarray:
         """One row of integers from each process. Every process must call it."""
-        row = np.array(values, np.int32)
-        return multihost_utils.process_allgather(row) if self.spans_processes else row[None]
+        if not self.spans_processes:
+            return np.array([values], np.int32)
+        rows = _exchanged(values, has_failed=False)
+        if rows[:, -1].any():
+            raise _known_to_all(failed_elsewhere(rows[:, -1]))
+        return rows[:, : len(values)]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails in one process it fails in all, so that none waits for ever."""
+        """If the block fails in one process, it fails in the others at their next `gather`."""
         try:
             yield
-        except BaseException:
-            self.gather([True])
+        except BaseException as error:
+            if self.spans_processes and _KNOWN_TO_ALL not in vars(error):
+                _exchanged([], has_failed=True)
+                _known_to_all(error)
             raise
-        if (failed := self.gather([False])).any():
-            raise failed_elsewhere(failed)
+        self.gather([])
+
+    def check_same(self, facts: Mapping[str, PyTree]) -> None:
+        """Refuses processes that differ in any of these, where they would hang or drift apart."""
+        if self.spans_processes:
+            digests = self.gather([digest(tree) for tree in facts.values()])
+            for name, column in zip(facts, digests.T, strict=True):
+                if (other := (column != column[0]).argmax()) > 0:
+                    raise SetupError(f"Processes 0 and {other} differ in {name}, and must not.")
+
+
+def copy_on_device(array: Array) -> Array:
+    """`device_put` compiles nothing, but cannot copy an array that spans processes."""
+    return jax.device_put(array, may_alias=False) if _is_local(array) else array.copy()
 
 
 def failed_elsewhere(flags: np.ndarray) -> RuntimeError:
@@ -158,3 +180,27 @@ def failed_elsewhere(flags: np.ndarray) -> RuntimeError:
 def _is_on_mesh(array: Any) -> bool:
     sharding = getattr(array, "sharding", None)
     return isinstance(sharding, NamedSharding) and sharding.num_devices > 1
+
+
+def _exchanged(values: Sequence[int], *, has_failed: bool) -> np.ndarray:
+    """All rows have one length, so that a failure can answer whichever exchange comes next."""
+    row = np.array([*values, *[0] * (_ROW_LENGTH - len(values)), has_failed], np.int32)
+    return multihost_utils.process_allgather(row)
+
+
+def _known_to_all(error: BaseException) -> BaseException:
+    vars(error)[_KNOWN_TO_ALL] = True
+    return error
+
+
+def digest(tree: PyTree) -> int:
+    """Of the numbers and arrays that this process holds whole."""
+    value = 0
+    for leaf in jax.tree.leaves(tree):
+        if eqx.is_array_like(leaf) and _is_local(leaf):
+            value = zlib.crc32(np.asarray(bits_of(leaf)).tobytes(), value)
+    return value >> 1
+
+
+def _is_local(array: Any) -> bool:
+    return not isinstance(array, jax.Array) or array.is_fully_addressable

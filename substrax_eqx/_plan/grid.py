@@ -1,9 +1,10 @@
 """A sweep's grid: the plan of each member, and how many can share one program call."""
 
+import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from .._arrays import is_key, total_bytes
+from .._arrays import bits_of, is_key, total_bytes
 from .._data.feeds import ArrayFeed, device_bytes
 from .._errors import SetupError
 from .._experiment.checks import check_values
 from .._experiment.experiment import Experiment, with_values
 from .._experiment.hooks import names_in
 from .._experiment.markers import Marker, names_marked
+from .._placement import digest
 from .._snapshot import Snapshot
 from .._step.modes import LineSearch, named_optimizers
 from .._step.options import arithmetic
@@ -26,7 +28,7 @@ from .bindings import Binding
 from .keys import RATE, Key, Resolver, Target, read_keys
 from .optimizers import Site
 from .plan import Plan, make_plan, trace
-from .settings import Settings
+from .settings import NAMES, Settings
 
 Point = Sequence[Key]
 """One member: each swept key, with its value there."""
@@ -48,21 +50,17 @@ class Grid:
     _first: Plan | None = None
 
     @staticmethod
-    def points_of(over: Mapping[str, Any]) -> list[Point]:
+    def points_of(over: Mapping[str, Any] | None) -> list[Point]:
         if not isinstance(over, Mapping) or not (keys := read_keys(over)):
             raise SetupError("over= must be a dict from keys to their lists of values.")
-        axes = []
-        for key in keys:
-            values = list(key.value) if np.iterable(key.value) else []
-            if isinstance(key.value, str) or not values or any(map(callable, values)):
-                raise SetupError(f"over['{key}'] must be a list of values, not {key.value!r:.60}.")
-            axes.append([Key(key.path, value) for value in values])
-        return list(itertools.product(*axes))
+        return list(itertools.product(*map(_axis, keys)))
 
     def member(self, index: int) -> tuple[Plan, Snapshot]:
         experiment, settings = self._varied(self.points[index])
         if settings.run_dir is not None:
-            settings = dataclasses.replace(settings, run_dir=Path(settings.run_dir) / str(index))
+            # Named by its values, so that a resume with a changed grid cannot mix members up.
+            name = ",".join(sorted(f"{key}={_label(key.value)}" for key in self.points[index]))
+            settings = dataclasses.replace(settings, run_dir=Path(settings.run_dir) / name)
 
         def rebind(bindings: list[Binding], resolver: Resolver, bind: Any) -> list[Binding]:
             # The first member checks every value, so that no mistake waits for its turn.
@@ -85,6 +83,12 @@ class Grid:
     def _varied(self, point: Point) -> tuple[Experiment, Settings]:
         """Device values go into the experiment itself, where host hooks see them too."""
         device = names_marked(type(self.experiment), Marker.DEVICE)
+        for key in point:
+            if key.path != _SEED and str(key) in NAMES and key.name not in device:
+                raise SetupError(
+                    f"'{key}' is a setting, and a sweep's members share all settings but seed. "
+                    "Call train or sweep once for each value."
+                )
         named = {k.name: k.value for k in point if k.path[0] != "opt" and k.path != _SEED}
         experiment = with_values(self.experiment, {k: v for k, v in named.items() if k in device})
         check_values(experiment)
@@ -114,6 +118,24 @@ class Grid:
                 raise _bound_twice(key, binding)
 
 
+def _axis(key: Key) -> list[Key]:
+    is_listed = np.iterable(key.value) and not isinstance(key.value, str | Set)
+    values = list(key.value) if is_listed else []
+    if not values or any(callable(v) and not isinstance(v, eqx.Module) for v in values):
+        raise SetupError(f"over['{key}'] must be a list of values, not {key.value!r:.60}.")
+    label, count = collections.Counter(map(_label, values)).most_common(1)[0]
+    if count > 1:
+        raise SetupError(f"over['{key}'] holds {label} twice. For repeats, sweep 'seed' too.")
+    return [Key(key.path, value) for value in values]
+
+
+def _label(value: Any) -> str:
+    """A number as it is written, and anything else as a checksum of its arrays."""
+    if isinstance(value, str) or (eqx.is_array_like(value) and not np.ndim(bits_of(value))):
+        return str(value).removesuffix(".0")
+    return f"{digest(value):08x}"
+
+
 def _bound_twice(key: Key, binding: Binding) -> SetupError:
     return SetupError(
         f"'{key}' is swept, but the schedule '{binding.key}' would overwrite each value. "
@@ -122,7 +144,7 @@ def _bound_twice(key: Key, binding: Binding) -> SetupError:
 
 
 def _overridden(bindings: Sequence[Binding], swept: Binding) -> list[Binding]:
-    """A swept value replaces a constant, and rescales a curve of rates."""
+    """A swept value replaces a constant, and rescales a curve of rates or a group's own rate."""
     key, left, base = swept.key, dict(swept.writes), {}
     for site in swept.target.sites or ():
         if key.field in site.fixed:
@@ -135,18 +157,19 @@ def _overridden(bindings: Sequence[Binding], swept: Binding) -> list[Binding]:
         base |= {i: _base_rate(site, i) for i in site.positions[key.field] if swept.is_rate}
     kept = []
     for binding in bindings:
-        writes = dict(binding.writes)
+        writes, is_narrower = dict(binding.writes), len(binding.key.prefix) > len(key.prefix)
         for slot in writes.keys() & left.keys():
-            if not binding.varies:
+            if not (binding.varies or is_narrower):
                 del writes[slot]
             elif swept.is_rate:
                 writes[slot] *= float(swept.constant) / base[slot.position]
                 del left[slot]
+            elif is_narrower and len(left) > 1:
+                del left[slot]
             else:
                 raise _bound_twice(key, binding)
-        kept += (
-            [dataclasses.replace(binding, writes=writes)] if writes or not binding.writes else []
-        )
+        if writes or not binding.writes:
+            kept.append(dataclasses.replace(binding, writes=writes))
     return [*kept, dataclasses.replace(swept, writes=left)]
 
 
@@ -177,14 +200,25 @@ def _traces_alike(one: Plan, other: Plan) -> bool:
     return exact == other_exact and bool(eqx.tree_equal(leaves, other_leaves))
 
 
-def can_stack(plan: Plan, start: Snapshot) -> bool:
+def obstacle_to_stacking(plan: Plan, start: Snapshot) -> str | None:
     """Members cross the host as NumPy, and either share one stream or index resident data."""
-    has_own_stream = isinstance(plan.feed, ArrayFeed) and not plan.feed.first.resident
-    has_keys = any(map(is_key, jax.tree.leaves((start.state, plan.task.context))))
-    is_placed = plan.task.placement.replicated is not None
-    return not (
-        has_own_stream or has_keys or is_placed or isinstance(plan.training.mode, LineSearch)
-    )
+    obstacles = {
+        "a mesh, or a model on a device of its own": plan.task.placement.replicated is not None,
+        "an ArrayLoader too large for the device": (
+            isinstance(plan.feed, ArrayFeed) and not plan.feed.first.resident
+        ),
+        "a PRNG key in the model, the optimizer or a Device field": any(
+            map(is_key, jax.tree.leaves((start.state, plan.task.context)))
+        ),
+        "a line search": isinstance(plan.training.mode, LineSearch),
+    }
+    return next((name for name, is_there in obstacles.items() if is_there), None)
+
+
+def results_fit(plan: Plan, start: Snapshot, members: int) -> bool:
+    """Whether the finished members can all stay on the device."""
+    memory = device_bytes(plan.task.placement)
+    return memory is None or members * total_bytes(start.state) <= memory // 4
 
 
 def stack_size(plan: Plan, start: Snapshot, members: int) -> int:
