@@ -44,7 +44,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def notebooks(session: nox.Session) -> None:
     """Runs the notebooks, and stores their outputs in them."""
-    install(session, "examples,notebook", "notebooks")
+    install(session, "examples", "notebooks")
     session.run(
         "jupyter", "execute", "--inplace", *map(str, sorted(Path("notebooks").glob("*.ipynb")))
     )
