@@ -31,11 +31,11 @@ class Driver:
         self._engine = (
             StackedEngine(plans, snapshots, stacked) if stacked else Engine(plans, snapshots)
         )
+        self._signals = Signals()
         self._members = [
-            Member(plan, snapshot.progress, self._engine, i, as_run)
+            Member(plan, snapshot.progress, self._engine, i, as_run, self._signals)
             for i, (plan, snapshot) in enumerate(starts)
         ]
-        self._signals = Signals()
         self._stager = Stager(self._plan, self._signals)
         self._end = self._plan.horizon.total
 

@@ -22,6 +22,7 @@ from .engines import Engine, Round, streak_limit
 from .evaluation import Evaluator
 from .log import Log
 from .scheduler import Scheduler
+from .signals import Signals
 
 
 class Member:
@@ -32,7 +33,9 @@ class Member:
         engine: Engine,
         index: int,
         as_run: Callable[[Plan, Snapshot], Any],
+        signals: Signals,
     ) -> None:
+        self._signals = signals
         self.plan, self.scheduler = plan, Scheduler(plan)
         self.progress = dataclasses.replace(progress, stop_reason=None)
         self.result: Snapshot | None = None
@@ -128,9 +131,10 @@ class Member:
     def pause(self, end: int, *, has_stepped: bool) -> None:
         """Does whatever falls on this step, and stops if the run is over."""
         settings, step = self.plan.settings, self.progress.step
-        if self._awaits_validation:
+        # A step whose validation was abandoned has not had its callbacks either.
+        if is_unfinished := self._awaits_validation:
             self._validate()
-        is_stopped = has_stepped and self._call_back()
+        is_stopped = (has_stepped or is_unfinished) and self._call_back()
         if step >= self.plan.horizon.total:
             self.stop("horizon")
         elif settings.patience and self.progress.standing.stale >= settings.patience:
@@ -150,7 +154,8 @@ class Member:
         assert plan.validation is not None
         now = Snapshot(self._engine.view(self._index), progress)
         with plan.task.placement.together():
-            metrics = Evaluator(plan.task, plan.inference, now).evaluate(plan.validation.blocks())
+            blocks = plan.validation.blocks(self._signals.obey_if_overdue)
+            metrics = Evaluator(plan.task, plan.inference, now).evaluate(blocks)
         for name, value in metrics.items():
             if not isinstance(value, numbers.Real):
                 raise not_scalar(name)

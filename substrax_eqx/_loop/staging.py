@@ -14,9 +14,7 @@ from .._store.saver import Due
 from .engines import Round
 from .member import Member
 from .pace import Pace
-from .signals import Signals
-
-_PATIENCE_SECONDS = 0.5  # How long Ctrl-C waits for steps that are staged but not launched.
+from .signals import PATIENCE_SECONDS, Signals
 
 
 class Staged(NamedTuple):
@@ -60,7 +58,7 @@ class Stager:
     def agree(self, members: Sequence[Member], staged: Staged) -> tuple[Staged, list[Due]]:
         """The round as every process will run it, and what each member saves before that."""
         placement, signal = self._plan.task.placement, self._signals.received
-        is_slow = staged.steps * self.pace.step_seconds > _PATIENCE_SECONDS
+        is_slow = staged.steps * self.pace.step_seconds > PATIENCE_SECONDS
         steps = 0 if signal and is_slow and self._plan.feed.rewinds else staged.steps
         due = [member.saver.due() for member in members]
         error = staged.error or next(filter(None, (m.saver.failure() for m in members)), None)

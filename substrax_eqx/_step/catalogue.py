@@ -1,6 +1,5 @@
 """A run's programs: one for each form of batch that it meets."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._data.batches import Block, Form
-from .._errors import SetupError
+from .._errors import SetupError, warn
 from .._experiment.describe import graph_constants
 from .fused import Carry, Control, FusedStep, Pending, Schedules
 from .inference import Control as InferenceControl
@@ -32,10 +31,9 @@ class _Catalogue:
         if form not in known:
             known[form] = build()
             if len(known) == _MANY_SHAPES:
-                warnings.warn(
+                warn(
                     f"Batches have come in {len(known)} shapes, and each one compiles: "
-                    f"{list(known)[-2].difference(form)}. Pad them to a few sizes.",
-                    stacklevel=2,
+                    f"{list(known)[-2].difference(form)}. Pad them to a few sizes."
                 )
         return known[form]
 
