@@ -166,7 +166,13 @@ class Run:
         return "\n".join([repr(self)[1:-1], *lines, "", binding_report(self)])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
+        return as_html(str(self))
+
+
+def as_html(text: str) -> str:
+    # Jupyter's HTML export gives a bare <pre> a proportional font, which breaks columns.
+    style = "font-family: monospace; line-height: 1.3; white-space: pre; overflow-x: auto"
+    return f'<pre style="{style}">{html.escape(text)}</pre>'
 
 
 def as_run(plan: Plan, snapshot: Snapshot) -> Run:
