@@ -7,7 +7,8 @@ input values reuse an executable, and any edit that changes the computation does
 import collections
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from .options import default_options
 
 _CACHE_SIZE = 64
 DONATED_BYTES = 1 << 19
-_COMPILER_FLAGS = ("optimization", "memory_fitting")  # JAX's settings that the text leaves out.
+_COMPILER_FLAG = re.compile("optimization|memory_fitting")  # JAX's, which the text leaves out.
 _executables: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 _latest: dict[str, "Origin"] = {}
 compile_listeners: list[Callable[[str], None]] = []
@@ -45,6 +46,10 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
         yield from equations(inner)
+
+
+def calls_host(equations: Iterable[core.JaxprEqn]) -> bool:
+    return any("callback" in e.params or e.primitive.name == "debug_print" for e in equations)
 
 
 class Origin(NamedTuple):
@@ -98,12 +103,8 @@ class Program:
         with placement.tracing():
             program = traced(self.donates)
             self.equations = list(equations(program.jaxpr.jaxpr))
-            calls_host = any(
-                "callback" in e.params or e.primitive.name == "debug_print" for e in self.equations
-            )
-            if (
-                self.donates and calls_host
-            ):  # A callback can raise, which would lose donated inputs.
+            has_callbacks = calls_host(self.equations)
+            if self.donates and has_callbacks:  # One can raise, which would lose donated inputs.
                 program, self.donates = traced(False), False
             self._lowered = program.lower()
 
@@ -112,22 +113,15 @@ class Program:
         self._own_options = default_options(self.equations, placement.platform)
         self._executable: Any = None
         # The text holds neither callbacks nor constants that JAX passes as hidden arguments.
+        hides_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
+        self._is_shared = not (has_callbacks or hides_constants)
         self.key: Any = object()
-        self._is_shared = not (
-            calls_host or jax.config.values.get("jax_use_simplified_jaxpr_constants")
-        )
         if self._is_shared:
+            flags = {k: v for k, v in jax.config.values.items() if _COMPILER_FLAG.search(k)}
             self.key = (
                 hashlib.sha256(self._lowered.as_text().encode()).digest(),
                 jax.tree.structure((arguments, self.results)),
-                repr(sorted((self._own_options | self._user_options).items())),
-                repr(
-                    [
-                        kv
-                        for kv in jax.config.values.items()
-                        if any(f in kv[0] for f in _COMPILER_FLAGS)
-                    ]
-                ),
+                repr(sorted((flags | self._own_options | self._user_options).items())),
                 placement.devices,
             )
 
