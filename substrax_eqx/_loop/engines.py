@@ -43,8 +43,7 @@ def streak_limit(plan: Plan) -> int:
 def _reuse_from(plan: Plan) -> int:
     """The first step at which a line search may trust the gradient that it stored."""
     mode = plan.training.mode
-    scheduled = any(binding.varies and binding.target.sites is None for binding in plan.bindings)
-    moves = scheduled or plan.feed.first.form.leaves or mode.task.is_stateful
+    moves = plan.feed.first.form.leaves or mode.task.is_stateful
     if not isinstance(mode, LineSearch) or moves or mode.keywords & {"key", "step"}:
         return _NEVER
     return plan.resumed_at + (2 if plan.changes else 0)
@@ -57,7 +56,8 @@ class Engine:
 
     def __init__(self, plans: Sequence[Plan], snapshots: Sequence[Snapshot]) -> None:
         self._plan = plans[0]
-        self._limits = streak_limit(self._plan), _reuse_from(self._plan)
+        self._streak_limit, self._reuse_from = streak_limit(self._plan), _reuse_from(self._plan)
+        self._device_values = dict(snapshots[0].progress.device_values)
         self.step = snapshots[0].progress.step
         pairs = list(zip(plans, snapshots, strict=True))
         self._carry = self._joined([_carry(plan, snapshot) for plan, snapshot in pairs])
@@ -78,19 +78,29 @@ class Engine:
         carry, results = self._carry, []
         schedules = self._joined([round_.schedules for round_ in rounds])
         position = self.step * self._plan.horizon.accum
+        limits = self._streak_limit, self._reuse_in(rounds[0])
         for i, (block, program) in enumerate(zip(rounds[0].blocks, programs, strict=True)):
             tables = list(block.tables)
             if block.resident:
                 tables = self._joined([list(round_.blocks[i].tables) for round_ in rounds])
-            control = np.array(
-                Control(position, block.size, self.step + 1, *self._limits), np.int32
-            )
+            control = np.array(Control(position, block.size, self.step + 1, *limits), np.int32)
             carry, records = program(
                 carry, self._context, schedules, tables, list(block.resident), control
             )
             results.append((block.size, records))
             position += block.size
         self._in_flight = carry, results, rounds[0].steps
+
+    def _reuse_in(self, round_: Round) -> int:
+        """A round that starts at new Device values reuses no gradient in its first step."""
+        first = self._reuse_from
+        for binding, column in round_.values.items() if first < _NEVER else ():
+            if binding.target.sites is None:
+                values, name = column[: round_.steps].astype(binding.type.dtype), binding.key.name
+                if not np.array_equal(values[0], self._device_values.get(name, np.nan)):
+                    first = max(first, self.step + 2)
+                self._device_values[name] = values[-1]
+        return first
 
     def wait(self) -> list[Records]:
         """Each member's records of the round in flight."""

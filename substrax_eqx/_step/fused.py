@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32, PyTree
 from .._data.batches import Form, read_batch, row_of
 from ..optim._leaves import widened
 from ..optim._transformation import squared_norm
-from .modes import Automatic, Example, Mode, Proposal
+from .modes import Automatic, Example, LineSearch, Mode, Proposal
 from .state import Context, Slot, TrainState
 from .task import is_inexact
 
@@ -54,7 +54,7 @@ class Control(NamedTuple):
     size: Any
     first_step: Any  # The step of the tables' first row.
     streak_limit: Any  # At this streak, no further update is applied.
-    reuse_from: Any  # From this step on, the objective is the same as at the step before.
+    reuse_from: Any  # From this step on, nothing but the tables changes the objective.
 
 
 @jax.tree_util.register_dataclass
@@ -183,7 +183,14 @@ class _Call:
         def one_step(inner: tuple[Array, Array, TrainState, Array]) -> Any:
             i, _, state, table = inner
             scheduled, context = self._written(state, i)
-            proposal = self.propose(scheduled, context, self.example(i))
+            example = self.example(i)
+            if isinstance(self._mode, LineSearch):
+                # After a refused step, what the search stored is older than the step before.
+                changed = (
+                    example.objective_changed | self._rescheduled(i) | (i == first) & (streak > 0)
+                )
+                example = example._replace(objective_changed=changed)
+            proposal = self.propose(scheduled, context, example)
             is_finite, squared = _inspected(proposal)
             state, rates = self._updated(scheduled, proposal, squared)
             row = [*self._measured(proposal), is_finite, *rates]
@@ -203,6 +210,14 @@ class _Call:
 
     def _step_at(self, i: Array) -> Array:
         return lax.div(self.control.position + i, jnp.int32(self._accum)) + 1
+
+    def _rescheduled(self, i: Array) -> Array:
+        """Whether a Device value differs from the row before. The host judges the first row."""
+        row, differs = self._step_at(i) - self.control.first_step, jnp.bool_(False)
+        for slot, table in zip(self._step.slots, self._schedules.tables, strict=True):
+            if not slot.in_optimizer:
+                differs |= (row_of(table, row) != row_of(table, jnp.maximum(row - 1, 0))).any()
+        return differs
 
     def _written(self, state: TrainState, i: Array) -> tuple[TrainState, Context]:
         """The inputs, with this step's scheduled values in their slots."""
