@@ -25,7 +25,7 @@ def report(plan: Plan) -> str:
     groups = [_group_row(site, plan) for site in plan.sites if site.path != site.owner]
     settings = [
         f"{_setting(plan, name)} ({origin})"
-        for name, origin in plan.sources.items()
+        for name, origin in sorted(plan.sources.items())
         if name not in _NOT_SHOWN or getattr(plan.settings, name) is not None
     ]
     clips = [
@@ -148,13 +148,18 @@ def _value(site: Site, field: str, plan: Plan) -> str:
 
 def _horizon(plan: Plan) -> str:
     horizon = plan.horizon
-    text = f"{horizon.total:,} steps"
+    text = _counted(horizon.total, "step", "steps")
     if horizon.batches is not None:
         epochs = horizon.total * horizon.accum / horizon.batches
-        text += f": {epochs:.4g} epoch{'s' * (epochs != 1)} of {horizon.batches:,} batches"
+        text += f": {_counted(round(epochs, 3), 'epoch', 'epochs')}"
+        text += f" of {_counted(horizon.batches, 'batch', 'batches')}"
     elif plan.settings.max_epochs is not None:
         text += " (max_epochs has no effect without a loader that has a length)"
     return text + (f", {horizon.accum} batches a step" if horizon.accum > 1 else "")
+
+
+def _counted(count: float, one: str, many: str) -> str:
+    return f"{count:,.12g} {one if count == 1 else many}"
 
 
 def _kept_from_decay(plan: Plan) -> list[str]:

@@ -3,6 +3,9 @@
 import json
 import re
 
+import chex
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -91,6 +94,12 @@ def assert_descended(parameter, rates):
     """From one, by SGD at these rates."""
     expected = 1 - np.broadcast_to(rates, STEPS).sum()
     np.testing.assert_allclose(parameter, expected, rtol=1e-6, atol=1e-6)
+
+
+def assert_same_state(*runs):
+    """To the bit, whatever their histories."""
+    trees = (eqx.filter((run.model, run.optimizer, run.ema_model), eqx.is_array) for run in runs)
+    chex.assert_trees_all_equal(*map(jax.tree.leaves, trees), strict=True)
 
 
 def refusal(experiment, loader=None, **settings):
