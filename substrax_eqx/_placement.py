@@ -32,16 +32,14 @@ class Placement:
     def of(cls, mesh: Mesh | Literal["all"] | None, fsdp: bool, model: PyTree) -> "Placement":
         placed = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array) and x.committed]
         own = next((x.sharding.mesh for x in placed if _is_on_mesh(x)), None)  # pyright: ignore[reportAttributeAccessIssue]
-        if isinstance(mesh, Mesh):
-            chosen, axis = mesh, "data" if "data" in mesh.axis_names else mesh.axis_names[0]
-        elif own is not None:
-            chosen, axis = own, "data" if "data" in own.axis_names else None
-            axis = axis or (own.axis_names[0] if mesh == "all" else None)
-        elif mesh == "all":
-            chosen, axis = Mesh(np.array(jax.devices()), ("data",)), "data"
-        else:
+        if mesh == "all":
+            covers_all = own is not None and own.size == jax.device_count()
+            mesh = own if covers_all else Mesh(np.array(jax.devices()), ("data",))
+        if (chosen := mesh or own) is None:
             is_elsewhere = placed and placed[0].devices() != set(cls().devices)
             return cls(replicated=placed[0].sharding if is_elsewhere else None)
+        # Unless mesh= asks for it, an axis that the model is split over does not split batches.
+        axis = "data" if "data" in chosen.axis_names else mesh and chosen.axis_names[0]
         # An ordinary `vmap` over a sharded batch fails on Explicit axes, and works on Auto ones.
         auto = Mesh(chosen.devices, chosen.axis_names)
         return cls(auto, axis, fsdp, NamedSharding(auto, PartitionSpec()))
@@ -169,8 +167,9 @@ class Placement:
 
 
 def copy_on_device(array: Array) -> Array:
-    """`device_put` compiles nothing, but cannot copy an array that spans processes."""
-    return jax.device_put(array, may_alias=False) if _is_local(array) else array.copy()
+    """`device_put` compiles nothing, but aliases keys and refuses arrays that span processes."""
+    is_plain = _is_local(array) and not is_key(array)
+    return jax.device_put(array, may_alias=False) if is_plain else array.copy()
 
 
 def failed_elsewhere(flags: np.ndarray) -> RuntimeError:

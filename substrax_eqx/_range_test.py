@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ._data.array_loader import is_count
 from ._errors import SetupError, import_extra
 from ._experiment.experiment import Experiment
 from ._loop.driver import Driver
@@ -15,6 +16,8 @@ from ._run import as_run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SIGNIFICANT = 3  # Standard errors of the smoothed loss, about.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,17 +49,18 @@ def find_learning_rate(
 
     Settings that shape a step apply. Nothing is validated, logged or saved.
     """
-    if not (0 < start < end and steps >= 20):
+    if not (0 < start < end < np.inf and is_count(steps) and steps >= 20):
         raise SetupError("find_learning_rate needs 0 < start < end, and at least 20 steps.")
     rates = np.geomspace(start, end, steps)
 
     def rebind(bindings: list[Binding], resolver: Resolver, bind: Any) -> list[Binding]:
-        (target,) = resolver.targets([Key(("opt", RATE), lambda total: lambda t: rates[t - 1])])
-        if any(RATE in site.scheduled for site in target.sites or ()):
+        sites = [site for site in resolver.sites if RATE in site.positions]
+        if not sites or any(RATE in site.scheduled for site in sites):
             raise SetupError(
-                "The range test sets the rate, so the optimizer's config must give a number. "
-                "Pass such a config as optimizer=."
+                "The range test sets the rate, so the optimizer must be a config or a Rule, and "
+                "must give a number as its learning_rate. Pass one as optimizer=."
             )
+        (target,) = resolver.targets([Key(("opt", RATE), lambda total: lambda t: rates[t - 1])])
         return [*(binding for binding in bindings if not binding.is_rate), bind(target)]
 
     trial = trial_plan(experiment, loader, settings, steps, rebind)
@@ -70,12 +74,17 @@ def _read(rates: np.ndarray, losses: np.ndarray, window: int) -> RangeTest:
 
     if len(losses) <= window:
         raise SetupError(f"The run diverged at step {len(losses) + 1}. Lower start.")
+    early = losses[: 2 * window]
+    initial, noise = early.mean(), np.median(abs(np.diff(early))) / np.sqrt(window)
     losses = smoothed(losses) / smoothed(np.ones_like(losses))
     lowest = int(losses.argmin())
-    fall = losses[0] - losses[lowest]
-    if fall <= 0:
-        raise SetupError("The loss fell at no rate. Lower start, or check the loss.")
-    halfway = np.flatnonzero(losses[: lowest + 1] >= losses[0] - fall / 2)[-1]
-    blown = np.flatnonzero(losses[lowest:] > losses[0] + fall)
+    fall = initial - losses[lowest]
+    if fall <= _SIGNIFICANT * noise or losses[: lowest + 1].max() < initial - fall / 2:
+        raise SetupError(
+            f"The loss fell at no rate from {rates[0]:.2g} to {rates[len(losses) - 1]:.2g}, beyond "
+            "its noise. Widen that range with start and end, or raise steps or the batch size."
+        )
+    halfway = np.flatnonzero(losses[: lowest + 1] >= initial - fall / 2)[-1]
+    blown = np.flatnonzero(losses[lowest:] > initial + fall)
     end = lowest + blown[0] + 1 if blown.size else len(losses)
     return RangeTest(rates[:end], losses[:end], float(min(rates[halfway], rates[lowest] / 3)))

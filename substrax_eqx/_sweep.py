@@ -1,7 +1,6 @@
 """A grid of runs on one compiled program."""
 
 import dataclasses
-import html
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
@@ -18,7 +17,7 @@ from ._plan.grid import Grid, obstacle_to_stacking, results_fit, stack_size
 from ._plan.plan import Plan, check_experiment
 from ._plan.report import table
 from ._plan.settings import read_settings
-from ._run import Run, as_run
+from ._run import Run, as_html, as_run
 from ._snapshot import Snapshot
 from ._store.resume import open_directory
 
@@ -71,7 +70,7 @@ class Sweep(Sequence[Run]):
     __repr__ = table
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.table())}</pre>"
+        return as_html(self.table())
 
     def _score(self, run: Run) -> float:
         name = self._ranked_by[0]

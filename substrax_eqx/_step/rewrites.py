@@ -24,6 +24,8 @@ Rewrite: TypeAlias = Callable[[core.JaxprEqn], Callable[..., Array] | None]
 
 _CONVOLUTION = "conv_general_dilated"
 _PRODUCTS = ("dot_general", _CONVOLUTION, "ragged_dot_general")
+# A hand-written kernel has chosen its types, and a solver would not converge in bfloat16.
+_LEFT_ALONE = ("pallas_call", "custom_linear_solve")
 _FEW_TERMS = 4
 
 
@@ -57,7 +59,7 @@ def _replaced(equation: core.JaxprEqn, rewrite: Rewrite, done: dict[int, Any]) -
         return equation.replace(primitive=call.primitive, params=call.params)
     # In manual mode the optimizer is inside the step. It stays as it is, in float32.
     has_programs = any(True for _ in core.jaxprs_in_params(equation.params))
-    if not has_programs or _is_optimizer(equation):
+    if not has_programs or equation.primitive.name in _LEFT_ALONE or _is_optimizer(equation):
         return equation
     return equation.replace(
         params={k: _applied(v, rewrite, done) for k, v in equation.params.items()}
@@ -73,8 +75,8 @@ def _types(variables: Sequence[Any]) -> list[Any]:
 
 
 def in_bfloat16(equation: core.JaxprEqn) -> Callable[..., Array] | None:
-    """Autocast: every matmul and convolution of real floats."""
-    if equation.primitive.name not in _PRODUCTS or _is_optimizer(equation):
+    """Autocast: every matmul and convolution of real floats, unless it asks to be exact."""
+    if equation.primitive.name not in _PRODUCTS or _is_optimizer(equation) or _opts_out(equation):
         return None
     if not all(jnp.issubdtype(t.dtype, jnp.floating) for t in _types(equation.invars[:2])):
         return None
@@ -86,6 +88,12 @@ def in_bfloat16(equation: core.JaxprEqn) -> Callable[..., Array] | None:
         return result.astype(_types(equation.outvars)[0].dtype)
 
     return product
+
+
+def _opts_out(equation: core.JaxprEqn) -> bool:
+    """As JAX's own linear algebra does. A process-wide default is no such request."""
+    is_default = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    return equation.params["precision"] == (lax.Precision.HIGHEST,) * 2 and not is_default
 
 
 def for_cpu(equation: core.JaxprEqn) -> Callable[..., Array] | None:

@@ -12,7 +12,15 @@ from jax.sharding import PartitionSpec as P
 
 import substrax_eqx as sx
 from substrax_eqx.optim import OptimizerConfig, ParamGroup, PathContains
-from tests.common import Regression, assert_same_run, batches, dataset, mlp, xla_compiles
+from tests.common import (
+    Regression,
+    assert_same_run,
+    batches,
+    dataset,
+    mlp,
+    squared_error,
+    xla_compiles,
+)
 from tests.scale.experiments import (
     MOMENTUM,
     Manual,
@@ -160,6 +168,26 @@ def test_the_model_keeps_its_own_sharding(make, names_mesh, fsdp):
     assert run._plan.task.placement.axis == "data"
 
 
+def test_a_mesh_with_no_axis_for_data():
+    run = sx.train(Regression(), batches(size=3), model=sharded_model(Mesh(jax.devices(), "model")))
+    assert run.model.layers[0].weight.addressable_shards[0].data.shape == (2, 3)
+    assert_close(run, sx.train(Regression(), batches(size=3), model=mlp(jax.random.key(0))))
+
+
+@pytest.mark.parametrize("make", [Mesh, jax.make_mesh])
+def test_hooks_can_name_the_mesh_s_axes(make):
+    class ByHand(Regression):
+        def loss(self, model, batch):
+            @jax.shard_map(in_specs=(P(), P("data")), out_specs=P())
+            def mean(arrays, batch):
+                return jax.lax.pmean(squared_error(eqx.combine(arrays, model), batch), "data")
+
+            batch = jax.lax.with_sharding_constraint(batch, P("data"))
+            return mean(eqx.filter(model, eqx.is_array), batch)
+
+    assert_close(sx.train(ByHand(), batches(), mesh=grid(make)), sx.train(Regression(), batches()))
+
+
 def test_a_model_sharded_over_an_axis_that_the_mesh_lacks():
     with pytest.raises(sx.SetupError, match="sharded over 'model'"):
         sx.setup(
@@ -173,6 +201,8 @@ def test_a_trained_model_can_start_another_run():
     assert_close(sx.train(Regression(), batches(), model=model), expected)
     pair = sx.train(Regression(), batches(), model=model, mesh=Mesh(jax.devices()[2:], "data"))
     assert_close(pair, expected)
+    spread = sx.setup(Regression(), batches(), model=pair.model, mesh="all")
+    assert len(spread.model.layers[0].weight.devices()) == 4
 
 
 def test_a_model_stays_on_the_device_that_it_was_put_on():

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+import substrax_eqx as sx
+from tests.common import batches
 from tests.scale.experiments import (
+    Wide,
     assert_close,
     everything,
     numbers,
@@ -50,3 +53,6 @@ def test_two_processes(tmp_path):
     resumed = everything(run_dir=tmp_path / "from-two", resume=True)
     assert resumed.step == 3
     assert_close(resumed.train(), alone)
+    resumed = sx.setup(Wide(), batches(), run_dir=tmp_path / "stream-from-two", resume=True)
+    assert resumed.step == 3
+    assert_close(resumed.train(), sx.train(Wide(), batches()))

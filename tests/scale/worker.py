@@ -8,6 +8,7 @@ import faulthandler
 import functools
 import json
 import os
+import shutil
 import signal
 import sys
 import warnings
@@ -98,6 +99,8 @@ def an_array_loader_reads_only_its_share(folder):
 def a_stream_resumes_to_the_bit(folder):
     setup = functools.partial(sx.setup, Wide(), share(batches()), mesh="all", fsdp=True)
     setup(run_dir=folder).train(until=3)
+    if jax.process_index() == 0:
+        shutil.copytree(folder, folder.parent / "stream-from-two")
     resumed, whole = setup(run_dir=folder, resume=True).train(), setup().train()
     assert eqx.tree_equal(gathered(resumed.model), gathered(whole.model))
     loaded = sx.load(Wide(), folder, mesh="all", fsdp=True)
