@@ -18,7 +18,7 @@ from ._errors import SetupError, import_extra
 from ._snapshot import Snapshot
 from ._step.fused import EVALUATION_KEYS, keys_from
 from ._step.inference import infer, predictions
-from ._step.programs import equations
+from ._step.programs import calls_host, equations
 from ._step.task import Task
 from .optim._leaves import plain_path
 
@@ -44,7 +44,7 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
         call = infer(task, state, context, form.batch(arrays), key, step)
         return _plain(predictions(task, call, None))
 
-    program = _serialized(task.around_hooks(forward, portable=True), form, example)
+    program = _serialized(task, forward, form, example)
 
     arrays = [*task.averaged_params(state), *context.frozen, *state.layer_state]
     names = [*task.model.names, *(f"layer_state.{name}" for name in task.layer_state.names)]
@@ -57,11 +57,9 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
         safetensors.save_file(weights, folder / "weights.safetensors")
 
 
-def _serialized(forward: Forward, form: Form, example: Arrays) -> bytearray:
+def _serialized(task: Task, forward: Forward, form: Form, example: Arrays) -> bytearray:
     traced, outputs = jax.make_jaxpr(forward, return_shape=True)(example)
-    if any(
-        "callback" in e.params or e.primitive.name == "debug_print" for e in equations(traced.jaxpr)
-    ):
+    if calls_host(equations(traced.jaxpr)):
         raise SetupError(
             "forward() calls back into Python, which an exported program cannot. Take out "
             "jax.debug calls. For eqx.error_if and diffrax, export with EQX_ON_ERROR=nan set."
@@ -79,14 +77,15 @@ def _serialized(forward: Forward, form: Form, example: Arrays) -> bytearray:
 
     order, structure = jax.tree.flatten(_plain(form.structure.unflatten(range(len(types)))))
 
-    @jax.jit
     def program(batch: PyTree) -> PyTree:
         arrays = dict(zip(order, jax.tree.leaves(batch), strict=True))
         return forward([arrays[i] for i in range(len(order))])
 
     platforms = list(dict.fromkeys([jax.export.default_export_platform(), "cpu"]))
     inputs = structure.unflatten(types[i] for i in order)
-    return jax.export.export(program, platforms=platforms)(inputs).serialize()
+    # Autocast comes last, so that its rounding plays no part in the check of `_row_by_row`.
+    jitted = task.around_hooks(program, portable=True)
+    return jax.export.export(jitted, platforms=platforms)(inputs).serialize()
 
 
 def _batch_axes(example: Arrays, outputs: PyTree) -> list[int | None]:
@@ -115,10 +114,11 @@ def _row_by_row(
         scale = np.abs(np.nan_to_num(np.asarray(a, complex))).max(initial=0)
         return a.shape == b.shape and bool(jnp.allclose(a, b, 0, 1e-5 * scale, equal_nan=True))
 
-    mapped = jax.jit(jax.vmap(of_row, (axes,)))
+    mapped = jax.vmap(of_row, (axes,))
     varies = any(axis == 0 and (x != x[:1]).any() for x, axis in zip(example, axes, strict=True))
     with contextlib.suppress(TypeError, ValueError), jax.default_matmul_precision("highest"):
-        if varies and jax.tree.all(jax.tree.map(are_close, forward(example), mapped(example))):
+        both = jax.jit(lambda arrays: (forward(arrays), mapped(arrays)))
+        if varies and jax.tree.all(jax.tree.map(are_close, *both(example))):
             return mapped
     unproved = (
         "its rows depend on each other or on key" if varies else "the example's rows are all alike"

@@ -121,10 +121,16 @@ def test_a_sharded_run_exports_for_one_device(tmp_path):
     assert_close(exported(run, tmp_path)({"x": X}), run.predict([{"x": X}]))
 
 
-def test_bfloat16_is_kept(tmp_path):
-    run = sx.setup(Regression(), batches(), precision="bfloat16")
+@pytest.mark.parametrize(("size", "atol"), [(lambda x: x.shape[0], 1e-6), (len, 2**-9)])
+def test_bfloat16_is_kept(tmp_path, size, atol):
+    """Mapped over rows it is another program, which agrees to one rounding in bfloat16."""
+
+    def forward(model, batch):
+        return jax.vmap(model)(batch["x"]).reshape(size(batch["x"]))
+
+    run = with_forward(forward, precision="bfloat16")
     result = exported(run, tmp_path)({"x": X})
-    assert_close(result, run.predict([{"x": X}]))
+    np.testing.assert_allclose(result, run.predict([{"x": X}]), atol=atol)
     assert np.abs(result - jax.vmap(run.model)(X)).max() > 1e-5
 
 
