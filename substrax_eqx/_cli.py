@@ -66,6 +66,12 @@ def cli(
         data: Gives the experiment's loaders: `train`, `(train, val)`, or a dict of those.
         args: By default, the command line's.
     """
+    is_class = isinstance(experiment_class, type) and issubclass(experiment_class, Experiment)
+    if not (is_class and callable(data)):
+        raise SetupError(
+            "sx.cli takes an experiment's class, not an instance, and a function from the "
+            "experiment to its loaders, as in sx.cli(Digits, lambda experiment: loader)."
+        )
     fields, settings = _parsed(experiment_class, args)
     try:
         experiment = experiment_class(**fields)

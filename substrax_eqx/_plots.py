@@ -40,7 +40,9 @@ def _draw(axes: Axes, history: History, names: Sequence[str], may_be_log: bool) 
     if may_be_log and axes.dataLim.y1 > 30 * axes.dataLim.y0 > 0:
         axes.set_yscale("log")
     if len(names) > 1:
-        for text in axes.legend(handles, names, frameon=False, fontsize="small").get_texts():
+        groups = {"learning_rate": "default"}
+        labels = [groups.get(name, name.removeprefix("learning_rate/")) for name in names]
+        for text in axes.legend(handles, labels, frameon=False, fontsize="small").get_texts():
             text.set_parse_math(False)
 
 

@@ -140,3 +140,9 @@ def test_ctrl_c_prints_the_run_so_far(capsys):
     with pytest.raises(SystemExit, match="130"):
         sx.cli(Impatient, lambda _: batches(), [])
     assert "step 3 of 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [(Regression(), data), (Regression, batches())])
+def test_needs_a_class_and_a_function(arguments):
+    with pytest.raises(sx.SetupError, match="class, not an instance, and a function"):
+        sx.cli(*arguments, [])
