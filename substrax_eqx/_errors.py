@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import inspect
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,10 @@ class DivergenceError(ArithmeticError):
     step: int
     run: "Run"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A run cannot be pickled, and that must not hide this error from a process pool."""
+        return type(self), self.args, {k: v for k, v in vars(self).items() if k != "run"}
+
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped the training.
@@ -41,6 +47,14 @@ class Interrupted(KeyboardInterrupt):
     """
 
     run: "Run"
+
+
+def warn(message: str) -> None:
+    """Warns at the user's own line, however deep in the package the cause was found."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}._"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from .._errors import SetupError
-from .batches import Form, flatten_batch
+from .batches import Form, flatten_batch, only_arrays
 
 
 class ArrayLoader:
@@ -32,14 +32,9 @@ class ArrayLoader:
             raise SetupError(f"batch_size must be a positive integer, not {batch_size!r}.")
         if seed is not None and not (is_whole_number(seed) and seed >= 0):
             raise SetupError(f"seed must be an integer from 0 up, not {seed!r}.")
-        self.batch_size, self.shuffle, self.seed = int(batch_size), shuffle, seed
-        self._whole, self.arrays = flatten_batch(_with_lists_as_arrays(data))
-        if not self._whole.rows or not all(array.ndim for array in self.arrays):
-            shapes = zip(self._whole.names, self.arrays, strict=True)
-            found = ", ".join(f"{name.replace('batch', 'data', 1)} {a.shape}" for name, a in shapes)
-            problem = "are empty" if self._whole.rows == 0 else "must have the same length"
-            raise SetupError(f"ArrayLoader's arrays {problem}. Their shapes: {found or 'none'}.")
-        self.examples: int = self._whole.rows
+        self.batch_size, self.shuffle, self.seed = int(batch_size), bool(shuffle), seed
+        self._whole, self.arrays = flatten_batch(_columns(data))
+        self.examples = _shared_length(self._whole)
         self._epochs_served = 0
 
     def __len__(self) -> int:
@@ -54,6 +49,10 @@ class ArrayLoader:
 
     def __repr__(self) -> str:
         return f"ArrayLoader({self.examples} examples in batches of {self.batch_size})"
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch's, so that a subclass can be put back too."""
+        self._epochs_served = epoch
 
     def order(self, epoch: int, seed: int) -> np.ndarray:
         """The examples' indices in one epoch, from 0, of a run with this seed."""
@@ -80,7 +79,9 @@ def is_count(value: Any) -> bool:
     return is_whole_number(value) and value > 0
 
 
-def _with_lists_as_arrays(data: PyTree) -> PyTree:
+def _columns(data: PyTree) -> PyTree:
+    """The data's arrays, with lists of numbers and the likes of a pandas Series made into such."""
+
     def is_column(node: Any) -> bool:
         first = node
         while isinstance(first, list) and first:
@@ -88,4 +89,23 @@ def _with_lists_as_arrays(data: PyTree) -> PyTree:
         is_numbers = first is not node and isinstance(first, int | float | np.number)
         return is_numbers or (hasattr(node, "__array__") and not hasattr(node, "device"))
 
-    return jax.tree.map(lambda x: np.asarray(x) if is_column(x) else x, data, is_leaf=is_column)
+    try:
+        data = jax.tree.map(lambda x: np.asarray(x) if is_column(x) else x, data, is_leaf=is_column)
+    except ValueError as error:
+        raise SetupError(
+            "ArrayLoader's data holds lists of different lengths. Pad them to one length, or pass "
+            "a list of batches in place of the ArrayLoader."
+        ) from error
+    if not jax.tree.leaves(columns := only_arrays(data)):
+        raise SetupError(f"ArrayLoader's data, a {type(data).__name__}, holds no array of numbers.")
+    return columns
+
+
+def _shared_length(whole: Form) -> int:
+    if whole.rows and all(leaf.shape for leaf in whole.leaves):
+        return whole.rows
+    named = zip(whole.names, whole.leaves, strict=True)
+    examples = {leaf.shape: name.replace("batch", "data", 1) for name, leaf in named}
+    found = ", ".join(f"{name} {shape}" for shape, name in examples.items())
+    problem = "are empty" if whole.rows == 0 else "must have the same length"
+    raise SetupError(f"ArrayLoader's arrays {problem}. Among their shapes: {found:.400}.")

@@ -95,8 +95,11 @@ def only_arrays(node: Any) -> Any:
     """The tree with `None` for every other entry, and for whole lists of them."""
 
     def is_entry(x: Any) -> bool:
-        is_list = type(x) in (list, tuple) and len(x) > 0
-        return is_list and all(isinstance(item, str | bytes | int | float) for item in x)
+        """Such a list must not show its length, or each new length would compile."""
+        return type(x) in (list, tuple) and not any(map(holds_arrays, jax.tree.leaves(x)))
+
+    def holds_arrays(leaf: Any) -> bool:
+        return isinstance(leaf, Mapping) or as_array(leaf) is not None
 
     def convert(leaf: Any) -> Any:
         return only_arrays(dict(leaf)) if isinstance(leaf, Mapping) else as_array(leaf)

@@ -138,16 +138,18 @@ class StreamFeed(Feed):
     ) -> Taken:
         writer, taken, done = BlockWriter(self._placement), Taken([], mark), 0
         try:
-            if steps:
-                self._stream.seek(mark or self._stream.start, position)
-            while done < steps and not (done and stop()):
-                for _ in range(accum):
-                    writer.add(*next(self._stream))
-                done += 1
-            taken.bookmark = self._stream.bookmark() if done else mark
+            with self._stream.reading():
+                if steps:
+                    self._stream.seek(mark or self._stream.start, position)
+                while done < steps and not (done and stop()):
+                    for _ in range(accum):
+                        writer.add(*next(self._stream))
+                    done += 1
+                taken.bookmark = self._stream.bookmark() if done else mark
         except BaseException as error:
             taken.error = error
-        taken.blocks = cut(writer.flush(), done * accum)
+        blocks = writer.flush()  # A block that was refused is missing, and may end inside a step.
+        taken.blocks = cut(blocks, min(done, sum(b.size for b in blocks) // accum) * accum)
         self.staged_bytes = max((b.form.bytes for b in taken.blocks), default=self.staged_bytes)
         return taken
 

@@ -1,6 +1,6 @@
 """One pass over a loader, for evaluation: every example once, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,13 @@ _Batch = tuple[Form, list[np.ndarray], bool]
 
 
 def blocks_of(
-    loader: Any, placement: Placement, role: str, limit: int | None = None
+    loader: Any,
+    placement: Placement,
+    role: str,
+    limit: int | None = None,
+    poll: Callable[[], None] = lambda: None,
 ) -> Iterator[Block]:
-    """The loader's batches, or the first `limit` of them."""
+    """The loader's batches, or the first `limit` of them. `poll` is called after each."""
     if is_plain_array_loader(loader):
         batches = _array_batches(loader, placement)
     else:
@@ -27,6 +31,7 @@ def blocks_of(
             batches = _agreed(batches, placement)
     writer = BlockWriter(placement)
     for count, batch in enumerate(batches, start=1):
+        poll()
         writer.add(*batch)
         yield from writer.finished()
         if count == limit:

@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import jaxtyped
 
 from .._arrays import as_array
@@ -45,9 +46,13 @@ def _conforms(value: Any, hint: Any) -> bool:
         return True  # The common case, which then does not wait for beartype's slow import.
     from beartype import BeartypeConf
     from beartype.door import is_bearable
+    from beartype.roar import BeartypeDecorHintException
 
     conf = BeartypeConf(is_pep484_tower=True)
-    return any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value))
+    try:
+        return any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value))
+    except BeartypeDecorHintException:  # A type that only static checkers know, as a Protocol.
+        return True
 
 
 def _unmarked(hint: Any) -> Any:
@@ -68,8 +73,8 @@ def _ordinary_forms(value: Any) -> Iterator[Any]:
     yield value
     yield jax.tree.map(as_python, value, is_leaf=is_module)
     yield jax.tree.map(as_jax, value, is_leaf=is_module)
-    if isinstance(value, float):
-        yield jnp.asarray(value)
+    if isinstance(value, int | float | complex):
+        yield jnp.asarray(np.asarray(value))
 
 
 def _hashed_by_content(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
@@ -29,6 +30,7 @@ HOOKS = (
     "optimizers",
     "train_step",
 )
+_NOT_A_FIELD = re.compile(r"\b(ClassVar|KW_ONLY|AbstractVar|AbstractClassVar)\b")
 
 
 @jax.tree_util.register_static
@@ -37,7 +39,11 @@ class Hidden:
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field, eqx.field))
-class Experiment(eqx.Module):
+class _KeywordOnly(type(eqx.Module)):
+    """Tells type checkers that fields are keyword-only. They ask the metaclass before the class."""
+
+
+class Experiment(eqx.Module, metaclass=_KeywordOnly):
     """A model, a loss and their settings. Subclass it, add marked fields and override hooks.
 
     A traced hook also receives whichever of these keywords it declares: `key`, `state` (the
@@ -48,7 +54,13 @@ class Experiment(eqx.Module):
         super().__init_subclass__(**kwargs)
         remember_local_names(cls)
         annotations = inspect.get_annotations(cls)
-        for name in vars(cls).keys() & cls.__dataclass_fields__.keys() - annotations.keys():
+        inherited = {
+            field.name: field
+            for base in reversed(cls.__mro__[1:])
+            if dataclasses.is_dataclass(base)
+            for field in dataclasses.fields(base)
+        }
+        for name in vars(cls).keys() & inherited.keys() - annotations.keys():
             raise SetupError(
                 f"{cls.__name__}.{name} is assigned without an annotation, so the inherited "
                 f"field would ignore the value. Write `{name}: <type> = ...`."
@@ -59,8 +71,9 @@ class Experiment(eqx.Module):
                     f"The field {cls.__name__}.{name} has the name of a hook. Rename it, "
                     f"to {name}_name for example."
                 )
-            if not any(word in str(annotation) for word in ("ClassVar", "KW_ONLY", "Abstract")):
-                setattr(cls, name, _keyword_only(cls, name))
+            if not _NOT_A_FIELD.search(str(annotation)):
+                declared = vars(cls).get(name, inherited.get(name, dataclasses.MISSING))
+                setattr(cls, name, _keyword_only(declared))
 
     def __check_init__(self) -> None:
         check_values(self)
@@ -129,9 +142,8 @@ class Experiment(eqx.Module):
         raise NotImplementedError
 
 
-def _keyword_only(cls: type, name: str) -> Any:
-    """The field as declared, or with the default that it inherits."""
-    declared = vars(cls).get(name, cls.__dataclass_fields__.get(name, dataclasses.MISSING))
+def _keyword_only(declared: Any) -> Any:
+    """A keyword-only field from a field or a default."""
     if not isinstance(declared, dataclasses.Field):
         return dataclasses.field(default=declared, kw_only=True)
     field = copy.copy(declared)

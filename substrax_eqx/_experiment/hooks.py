@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,23 @@ from .._errors import SetupError, did_you_mean
 from .experiment import HOOKS, Experiment
 
 _KEYWORDS = ("key", "state", "step", "training")
-_POSITIONAL = {
+_TRACED = {
     "loss": ("model", "batch"),
     "metrics": ("model", "batch"),
     "forward": ("model", "batch"),
     "train_step": ("model", "optimizers", "batch"),
 }
-_NAMES_ELSEWHERE = {"configure_optimizers": "optimizer", "training_step": "loss"}
+_POSITIONAL = _TRACED | {
+    "build_model": ("key",),
+    "finalize_metrics": ("metrics",),
+    "optimizers": ("model",),
+}
+_NAMES_ELSEWHERE = {
+    "configure_optimizers": "optimizer",
+    "training_step": "loss",
+    "validation_step": "metrics",
+}
+_VERB = re.compile(r"^(build|compute|configure|create|get|init|make)_")
 
 
 def defines(experiment: Experiment, hook: str) -> bool:
@@ -36,14 +47,9 @@ def keywords_of(experiment: Experiment, hook: str) -> set[str]:
     """The keyword parameters that a traced hook declares."""
     if not defines(experiment, hook):
         return set()
-    positional = _POSITIONAL[hook]
+    positional, where = _TRACED[hook], f"{type(experiment).__name__}.{hook}"
     signature = inspect.signature(getattr(experiment, hook))
-    where = f"{type(experiment).__name__}.{hook}"
-    try:
-        bound = signature.bind_partial(*positional).arguments
-    except TypeError:
-        raise SetupError(f"{where} must take (self, {', '.join(positional)}).") from None
-    declared = set()
+    bound, declared = signature.bind_partial(*positional).arguments, set()
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             declared |= _inherited_keywords(type(experiment), hook)
@@ -90,17 +96,62 @@ def names_in_use(cls: type) -> set[str]:
 
 
 def check_hooks(experiment: Experiment) -> None:
+    _check_names(experiment)
+    for hook in HOOKS:
+        if defines(experiment, hook):
+            _check_signature(experiment, hook)
+        else:
+            _check_not_shadowed(type(experiment), hook)
+
+
+def _check_not_shadowed(cls: type, hook: str) -> None:
+    for base in cls.__mro__[cls.__mro__.index(Experiment) + 1 :]:
+        if hook in vars(base):
+            raise SetupError(
+                f"{base.__name__}.{hook} would never be called, since sx.Experiment's default "
+                f"comes first. List {base.__name__} before it among the bases of {cls.__name__}."
+            )
+
+
+def _check_names(experiment: Experiment) -> None:
     """Refuses a method that nothing calls and that is nearly a hook: it would be ignored."""
     cls = type(experiment)
+
+    def depth(name: str) -> int:
+        return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
     unused = set(dir(cls)) - set(dir(Experiment)) - vars(experiment).keys() - names_in_use(cls)
     for name in sorted(unused):
         if name.startswith("_") or not callable(getattr(cls, name)):
             continue
-        close = difflib.get_close_matches(_NAMES_ELSEWHERE.get(name, name), HOOKS, 1, cutoff=0.82)
-        if close and not defines(experiment, close[0]):
+        hook = _nearest_hook(name)
+        if hook and depth(name) < depth(hook):  # It may be meant to override a base class's.
             raise SetupError(
                 f"{cls.__name__}.{name} is not a hook, so it would never be called. Did you mean "
-                f"{close[0]!r}? If it is a helper, start its name with an underscore."
+                f"{hook!r}? If it is a helper, start its name with an underscore."
             )
-    for hook in _POSITIONAL:
+
+
+def _nearest_hook(name: str) -> str | None:
+    for form in (_NAMES_ELSEWHERE.get(name, name), _VERB.sub("", name)):
+        if close := difflib.get_close_matches(form, HOOKS, 1, cutoff=0.82):
+            return close[0]
+    return None
+
+
+def _check_signature(experiment: Experiment, hook: str) -> None:
+    positional = _POSITIONAL.get(hook, ())
+    try:
+        signature = inspect.signature(getattr(experiment, hook))
+        bound = (signature.bind_partial if hook in _TRACED else signature.bind)(*positional)
+    except TypeError:
+        bound = None
+    # In `loss(self, model, key)`, `key` would receive the batch.
+    if bound is None or (hook in _TRACED and bound.arguments.keys() & _KEYWORDS):
+        keywords = f", then any of {', '.join(_KEYWORDS)}" if hook in _TRACED else ""
+        raise SetupError(
+            f"{type(experiment).__name__}.{hook} must be a method that takes "
+            f"({', '.join(('self', *positional))}){keywords}."
+        )
+    if hook in _TRACED:
         keywords_of(experiment, hook)

@@ -69,9 +69,10 @@ class BatchMean(Metric):
 
     @staticmethod
     def of_all(*statistics: Parts) -> Any:
-        values, weights = (np.concatenate(parts).astype(np.float64) for parts in statistics)
-        counted = weights != 0
-        return _ratio((values[counted] * weights[counted]).sum(), weights.sum())
+        values, weights = map(np.concatenate, statistics)
+        weights, counted = weights.astype(np.float64), weights != 0
+        with np.errstate(invalid="ignore"):
+            return _ratio((values[counted] * weights[counted]).sum(), weights.sum())
 
 
 @dataclasses.dataclass(frozen=True)

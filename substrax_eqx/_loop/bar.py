@@ -1,15 +1,20 @@
 """The progress bar."""
 
 import contextlib
+import importlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from .._history import History
 from .._snapshot import Progress
 
 Advance: TypeAlias = Callable[[Progress], None]
 _REFRESH_SECONDS = 0.2
+_SMOOTHED_STEPS = 20
 
 
 @contextlib.contextmanager
@@ -22,12 +27,16 @@ def progress_bar(title: str, done: int, total: int, shown: bool | None) -> Itera
 
     from rich import progress as rich  # Slow to import.
     from rich.console import Console
+    from rich.table import Column
 
+    # In a narrow terminal the title and the bar give way, and the numbers stay whole.
     bar = rich.Progress(
-        rich.TextColumn("{task.description}", markup=False),
+        rich.TextColumn("{task.description}", markup=False, table_column=Column()),
         rich.BarColumn(),
-        rich.MofNCompleteColumn(),
-        rich.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        rich.MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        rich.TimeRemainingColumn(
+            compact=True, elapsed_when_finished=True, table_column=Column(no_wrap=True)
+        ),
         rich.TextColumn("{task.fields[status]}", markup=False),
         console=Console(stderr=True),
         auto_refresh=False,  # Its thread would compete with the loop for the interpreter.
@@ -39,12 +48,8 @@ def progress_bar(title: str, done: int, total: int, shown: bool | None) -> Itera
     def draw() -> None:
         if latest is not None and "loss" in latest.history:
             bar.update(task, completed=latest.step)
-            speed = bar.tasks[0].speed
-            parts = [f"{speed:,.{0 if speed > 100 else 1}f} steps/s"] if speed else []
-            parts.append(f"loss {latest.history['loss'][-20:].mean():.3g}")
-            if "val/loss" in latest.history:
-                parts.append(f"val {latest.history['val/loss'][-1]:.3g}")
-            bar.update(task, status="  ".join(parts), refresh=True)
+            bar.update(task, status=status(latest.history, bar.tasks[0].speed))
+            refresh()
 
     def advance(progress: Progress) -> None:
         nonlocal latest, drawn_at
@@ -53,8 +58,38 @@ def progress_bar(title: str, done: int, total: int, shown: bool | None) -> Itera
             draw()
             drawn_at = time.monotonic()
 
-    with bar:
+    with _on_screen(bar) as refresh:
         try:
             yield advance
         finally:
             draw()
+
+
+@contextlib.contextmanager
+def _on_screen(bar: Any) -> Iterator[Callable[[], None]]:
+    """In a notebook rich would use a widget, which needs ipywidgets and is blank once saved."""
+    if bar.console.is_jupyter:
+        display = importlib.import_module("IPython.display").display
+        handle = display(bar.make_tasks_table(bar.tasks), display_id=True)
+        yield lambda: handle.update(bar.make_tasks_table(bar.tasks))
+    else:
+        with bar:
+            yield bar.refresh
+
+
+def status(history: History, steps_per_second: float | None) -> str:
+    parts = [_rate(steps_per_second)] if steps_per_second else []
+    recent = history["loss"][-_SMOOTHED_STEPS:]
+    if len(finite := recent[np.isfinite(recent)]):  # Skipped steps do not blank it.
+        parts.append(f"loss {finite.mean(dtype=float):.3g}")
+    if "val/loss" in history:
+        parts.append(f"val {history['val/loss'][-1]:.3g}")
+    return "  ".join(parts)
+
+
+def _rate(steps_per_second: float) -> str:
+    if steps_per_second < 1:
+        return f"{1 / steps_per_second:.1f} s/step"
+    if steps_per_second >= 10_000:
+        return f"{steps_per_second / 1000:.0f}k steps/s"
+    return f"{steps_per_second:.{0 if steps_per_second >= 100 else 1}f} steps/s"

@@ -38,11 +38,11 @@ class Evaluator:
             except ValueError as error:
                 raise SetupError(f"The metric {name!r} differs between batches: {error}") from None
             metrics[name] = _plain(value)
+        # The loss is kept even where the hook returns only what it computed.
+        loss = {"loss": metrics["loss"]} if "loss" in metrics else {}
         finalized = self.task.experiment.finalize_metrics(metrics)
         if not isinstance(finalized, Mapping):
             raise SetupError(f"finalize_metrics() must return a dict, not {finalized!r:.80}.")
-        # The loss is kept even where the hook returns only what it computed.
-        loss = {"loss": metrics["loss"]} if "loss" in metrics else {}
         return loss | {name: _plain(value) for name, value in finalized.items()}
 
     def predict(self, blocks: Iterable[Block]) -> PyTree:

@@ -3,15 +3,23 @@
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
+
+PATIENCE_SECONDS = 0.5  # How long a signal waits for work that can be done again later.
 
 
 class Signals:
     received = 0
+    _received_at = 0.0
 
     def pending(self) -> bool:
         return bool(self.received)
+
+    def obey_if_overdue(self) -> None:
+        if self.received and time.monotonic() > self._received_at + PATIENCE_SECONDS:
+            raise KeyboardInterrupt
 
     @contextlib.contextmanager
     def held(self, *, sigterm: bool) -> Iterator[None]:
@@ -30,4 +38,4 @@ class Signals:
     def _note(self, number: int, frame: Any) -> None:
         if self.received == number == signal.SIGINT:  # The second Ctrl-C does not wait.
             raise KeyboardInterrupt
-        self.received = number
+        self.received, self._received_at = number, time.monotonic()

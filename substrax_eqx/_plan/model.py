@@ -1,7 +1,6 @@
 """Getting the model and its layer state, checked and in place."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._arrays import private_copy
-from .._errors import SetupError
+from .._errors import SetupError, warn
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import require
 from .._placement import Placement
@@ -39,6 +38,7 @@ def obtain_model(
     _check_parameters(model)
 
     placement = Placement.of(settings.mesh, settings.fsdp, model)
+    placement.check_same({"the model's initial weights (from seed= or model=)": model})
 
     def placed(tree: PyTree, put: Any) -> PyTree:
         def place(leaf: Any) -> Any:
@@ -81,9 +81,8 @@ def _check_parameters(model: PyTree) -> None:
     for i in parameters:
         if (first := first_seen.setdefault(id(leaves[i]), i)) != i:
             paths = paths_of(model)
-            warnings.warn(
+            warn(
                 f"{dotted(paths[first])} and {dotted(paths[i])} are one array, and will be "
-                "trained as two. To tie them, use eqx.nn.Shared.",
-                stacklevel=2,
+                "trained as two. To tie them, use eqx.nn.Shared."
             )
             return

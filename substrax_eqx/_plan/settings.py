@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import numbers
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,10 +12,10 @@ from jax.sharding import Mesh
 
 from .._callbacks import Callback
 from .._data.array_loader import is_count, is_whole_number
-from .._errors import SetupError, did_you_mean
+from .._errors import SetupError, did_you_mean, warn
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import names_in_use
-from .._experiment.markers import Marker, fields_of
+from .._experiment.markers import Marker, fields_of, names_marked
 from ..loggers import Logger
 from ..optim import OptimizerConfig, Rule
 
@@ -140,34 +139,57 @@ def read_settings(
 ) -> tuple[Settings, dict[str, str]]:
     """The settings, and for each one given whether it is from a keyword or a field."""
     cls = type(experiment)
-    fields = fields_of(cls)
-    for name in keywords.keys() - set(NAMES):
-        if name in fields:
+    _check_keywords(cls, keywords)
+    _check_fields(cls, keywords)
+    hosts = names_marked(cls, Marker.HOST)
+    from_fields = {name: getattr(experiment, name) for name in hosts if name in FIELD_NAMES}
+    given: dict[str, Any] = from_fields | dict(keywords)
+    given = {name: int(v) if is_whole_number(v) else v for name, v in given.items() if name in only}
+    sources = {name: "keyword" if name in keywords else "field" for name in given}
+    try:
+        return Settings(**given), sources
+    except SetupError as error:
+        if sources.get(name := str(error).split()[0]) == "field":
+            error.add_note(
+                f"The field {cls.__name__}.{name} gives that setting. If it means something else, "
+                "rename it."
+            )
+        raise
+
+
+def _check_keywords(cls: type, keywords: Mapping[str, Any]) -> None:
+    for name in sorted(keywords.keys() - set(NAMES)):
+        if name in fields_of(cls):
             fix = f" It is a field: write {cls.__name__}({name}=...)."
         elif name in ("lr", "learning_rate"):
             fix = " Pass optimizer=OptimizerConfig(learning_rate=...)."
+        elif name in ("batch_size", "shuffle"):
+            fix = f" It belongs to the loader: sx.ArrayLoader(data, {name}=...)."
         else:
             fix = did_you_mean(name, NAMES) or f" The settings are {', '.join(NAMES)}."
         raise SetupError(f"{name!r} is not a setting.{fix}")
 
-    from_fields = {}
-    for name, field in fields.items():
-        if name in FIELD_NAMES and field.marker is Marker.HOST:
-            from_fields[name] = getattr(experiment, name)
-        elif name in FIELD_NAMES and name not in keywords:
-            warnings.warn(
-                f"{cls.__name__}.{name} is marked {field.marker.value}, so it does not give the "
-                f"setting {name}. Make it a Host field, or pass {name}= as a keyword.",
-                stacklevel=4,
+
+def _check_fields(cls: type, keywords: Mapping[str, Any]) -> None:
+    """Finds what looks like a setting on the class, and would be ignored."""
+    fields = fields_of(cls)
+    open_names = [name for name in FIELD_NAMES if name not in keywords]
+    for name in open_names:
+        if name in fields and (marker := fields[name].marker) is not Marker.HOST:
+            warn(
+                f"{cls.__name__}.{name} is marked {marker.value}, so it does not give the "
+                f"setting {name}. Make it a Host field, or pass {name}= as a keyword."
             )
-        elif field.marker is Marker.HOST and len(name) > 6:
-            close = difflib.get_close_matches(name, FIELD_NAMES, 1, cutoff=0.9)
-            if close and close[0] not in {*fields, *keywords} and name not in names_in_use(cls):
-                raise SetupError(
-                    f"{cls.__name__}.{name} is not a setting, and no hook reads it. "
-                    f"Did you mean {close[0]!r}?"
-                )
-    given: dict[str, Any] = from_fields | dict(keywords)
-    given = {name: int(v) if is_whole_number(v) else v for name, v in given.items() if name in only}
-    sources = dict.fromkeys(from_fields, "field") | dict.fromkeys(keywords, "keyword")
-    return Settings(**given), {name: sources[name] for name in given}
+        elif name not in fields and hasattr(cls, name) and not callable(getattr(cls, name)):
+            raise SetupError(
+                f"{cls.__name__}.{name} is not a field, so it does not give the setting {name}. "
+                f"Write `{name}: <type> = ...`, pass {name}= as a keyword, or rename it."
+            )
+    for name in names_marked(cls, Marker.HOST):
+        close = difflib.get_close_matches(name, FIELD_NAMES, 1, cutoff=0.9) if len(name) > 6 else []
+        is_unset = close and close[0] in open_names and close[0] not in fields
+        if is_unset and name not in names_in_use(cls):
+            raise SetupError(
+                f"{cls.__name__}.{name} is not a setting, and no hook reads it. "
+                f"Did you mean {close[0]!r}?"
+            )

@@ -1,6 +1,6 @@
 """The validation loader, checked at setup."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from .._data import loaders
@@ -34,8 +34,13 @@ class Validation:
             self._kept = list(self.blocks())
         self._first = (self._kept or list(blocks_of(loader, placement, _ROLE, limit=1)))[0]
 
-    def blocks(self) -> Iterable[Block]:
-        return self._kept or blocks_of(self._loader, self._placement, _ROLE)
+    def blocks(self, poll: Callable[[], None] = lambda: None) -> Iterator[Block]:
+        """`poll` is called along the way, and may raise to abandon the pass."""
+        if self._placement.spans_processes:  # One process leaving alone would hang the others.
+            poll = lambda: None  # noqa: E731
+        for block in self._kept or blocks_of(self._loader, self._placement, _ROLE, poll=poll):
+            poll()
+            yield block
 
     def trace(self, task: Task, programs: InferencePrograms, state: TrainState) -> list[str] | None:
         """The names that validation will give, unless only `finalize_metrics` knows them."""

@@ -37,8 +37,10 @@ def statistics(task: Task, call: Call, rows: int | None) -> Statistics:
     by_rows = []
 
     def add_mean(name: str, value: Any, weight: Any = None) -> None:
-        metrics[name] = BatchMean(value, (rows or 1) if weight is None else weight)
-        by_rows.extend([name] if weight is None else [])
+        if weight is None:
+            weight = 1 if rows is None else rows
+            by_rows.append(name)
+        metrics[name] = BatchMean(value, weight)
 
     if defines(task.experiment, "loss"):
         loss = checked_loss(call("loss"), "loss")

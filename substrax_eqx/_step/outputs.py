@@ -32,6 +32,8 @@ def checked_loss(result: Any, hook: str) -> CheckedLoss:
     value = _scalar(loss.value, f"The loss that {hook}() returned")
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise SetupError(f"The loss that {hook}() returned is {value.dtype}, not a real float.")
+    if not isinstance(loss.terms, Mapping | None):
+        raise SetupError(f"terms must be a dict of scalars, not a {type(loss.terms).__name__}.")
     weight = None if loss.weight is None else _scalar(loss.weight, "Loss.weight")
     terms = {f"loss/{k}": _scalar(v, f"The term {k!r}") for k, v in (loss.terms or {}).items()}
     return CheckedLoss(value, weight, terms, loss.state)
