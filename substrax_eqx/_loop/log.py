@@ -15,7 +15,12 @@ class Log:
     def __init__(self, loggers: Sequence[Logger], every: int, info: RunInfo) -> None:
         self._every, self._logged = every, info.step
         self._warned: set[int] = set()
-        self._loggers = [logger for logger in loggers if self._try(logger, "start", info)]
+        self._loggers: list[Logger] = []
+        try:
+            self._loggers.extend(logger for logger in loggers if self._try(logger, "start", info))
+        except BaseException:  # Ctrl-C, or warnings as errors.
+            self.close()
+            raise
 
     def catch_up(self, progress: Progress) -> None:
         """Logs each `every`-th step and each validation since the last call."""
@@ -34,6 +39,9 @@ class Log:
         for step in sorted(rows):
             for logger in self._loggers:
                 self._try(logger, "log", step, dict(rows[step]))
+        for logger in self._loggers if rows else ():
+            if hasattr(logger, "flush"):
+                self._try(logger, "flush")
 
     def close(self) -> None:
         for logger in self._loggers:

@@ -17,13 +17,13 @@ class JSONLines:
     """Writes `{"step": 50, "loss": 0.3, ...}` lines to `path`, and the report beside it.
 
     The file is strict JSON: a non-finite value is the string `"NaN"`, `"Infinity"` or
-    `"-Infinity"`, which `float` reads. The report goes to `<stem>.report.txt`.
+    `"-Infinity"`, which `float` reads. The report and settings go to `<stem>.report.txt`.
     """
 
     _file: TextIO
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser().absolute()
 
     def start(self, info: RunInfo) -> None:
         report = self.path.with_suffix(".report.txt")
@@ -32,7 +32,10 @@ class JSONLines:
         if not is_ours and self.path.exists() and self.path.stat().st_size:
             raise FileExistsError(f"{self.path} holds another run's log. Choose another path.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        report.write_text(f"{heading}\n{info.report}\n", "utf-8")
+        settings = json.dumps(dict(info.settings), indent=1, ensure_ascii=False)
+        draft = report.with_suffix(".tmp")  # So that a kill cannot lose the heading.
+        draft.write_text(f"{heading}\n{info.report}\n\n{settings}\n", "utf-8")
+        draft.replace(report)
         self.open_after(info.step)
 
     def open_after(self, step: int) -> None:

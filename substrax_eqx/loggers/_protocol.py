@@ -28,7 +28,11 @@ class RunInfo:
 
 @runtime_checkable
 class Logger(Protocol):
-    """Each `train` calls `start`, then `log` at increasing steps, then `close`."""
+    """Each `train` calls `start`, then `log` at increasing steps, then `close`.
+
+    A logger that buffers may also define `flush()`. It is called after each series of `log` calls,
+    so nothing is waiting when a checkpoint is written.
+    """
 
     def start(self, info: RunInfo, /) -> None: ...
 

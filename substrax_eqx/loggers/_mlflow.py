@@ -1,0 +1,107 @@
+"""MLflow."""
+
+import re
+import time
+import unicodedata
+import urllib.parse
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import import_extra
+from ._protocol import RunInfo
+
+_TAG = "substrax_run_id"
+_METRICS_PER_CALL, _PARAMS_PER_CALL, _PARAM_CHARACTERS = 1000, 100, 6000  # MLflow's limits.
+
+
+class MLflow:
+    """Logs to one MLflow run, which a resume continues. It needs the extra `mlflow`.
+
+    The settings become the run's parameters, and the report its artifact `report.txt`.
+
+    Args:
+        experiment: The MLflow experiment, which is created if need be.
+        tracking_uri: By default, MLflow's own.
+        run_name: By default, the name of the `run_dir`.
+        tags: For the run.
+
+    Attributes:
+        run_id: MLflow's id of the run, once training has started.
+    """
+
+    run_id: str | None = None
+
+    def __init__(
+        self,
+        experiment: str = "Default",
+        *,
+        tracking_uri: str | None = None,
+        run_name: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self._mlflow = import_extra("mlflow", "mlflow")
+        self._experiment, self._uri = experiment, tracking_uri
+        self._name, self._tags = run_name, dict(tags or {})
+
+    def start(self, info: RunInfo) -> None:
+        client = self._client = self._mlflow.MlflowClient(self._uri)
+        self._keys: dict[str, str] = {}
+        self._waiting: list[Any] = []
+        run = self._run_of(info)
+        self.run_id = run.info.run_id
+        client.update_run(self.run_id, status="RUNNING")
+        client.log_text(self.run_id, info.report + "\n", "report.txt")
+        self._log_settings(info, run.data.params)
+        # MLflow cannot take a step back, so those that it has are not sent again.
+        self._last = {
+            key: max(metric.step for metric in client.get_metric_history(self.run_id, key))
+            for key in run.data.metrics
+        }
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = int(time.time() * 1000)
+        for name, value in metrics.items():
+            if step > self._last.get(key := self._key(name), 0):
+                self._waiting.append(self._mlflow.entities.Metric(key, value, now, step))
+
+    def flush(self) -> None:
+        while self._waiting:
+            self._client.log_batch(self.run_id, self._waiting[:_METRICS_PER_CALL], synchronous=True)
+            del self._waiting[:_METRICS_PER_CALL]
+
+    def close(self) -> None:
+        self.flush()
+        self._client.set_terminated(self.run_id)
+
+    def _run_of(self, info: RunInfo) -> Any:
+        client = self._client
+        found = client.get_experiment_by_name(self._experiment)
+        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        if runs := client.search_runs([experiment], f"tags.{_TAG} = '{info.run_id}'"):
+            return runs[0]
+        name = self._name or (info.run_dir.name if info.run_dir else None)
+        return client.create_run(experiment, tags=self._tags | {_TAG: info.run_id}, run_name=name)
+
+    def _log_settings(self, info: RunInfo, known: Mapping[str, str]) -> None:
+        params = []
+        for name, value in info.settings.items():
+            text = str(value)[:_PARAM_CHARACTERS]
+            # A parameter cannot change, so a new value gets a name of its own.
+            key = name if known.get(name, text) == text else f"{name} after step {info.step}"
+            if key not in known:
+                params.append(self._mlflow.entities.Param(key, text))
+        for i in range(0, len(params), _PARAMS_PER_CALL):
+            self._client.log_batch(self.run_id, params=params[i : i + _PARAMS_PER_CALL])
+
+    def _key(self, name: str) -> str:
+        """The name with `_` for what MLflow refuses, and still unlike every other."""
+        if name not in self._keys:
+            parts = unicodedata.normalize("NFC", name).split("/")
+            parts = [re.sub(r"[^\w.\- ]|^\.*$", "_", part) for part in parts]
+            # A file store makes a path of each name, and `loss` cannot be a folder too.
+            is_files = urllib.parse.urlparse(self._client.tracking_uri).scheme in ("", "file")
+            key = ("." if is_files else "/").join(parts)
+            while key in self._keys.values():
+                key += "_"
+            self._keys[name] = key
+        return self._keys[name]

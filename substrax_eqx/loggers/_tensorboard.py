@@ -1,0 +1,59 @@
+"""Event files for TensorBoard."""
+
+import json
+import os
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .._errors import import_extra
+from ._protocol import RunInfo
+
+
+class TensorBoard:
+    """Writes scalars, and the report and settings as text. It needs the extra `tensorboard`.
+
+    Args:
+        directory: By default `tensorboard` in the `run_dir`, or without one in the working
+            directory. If another run's events are there, this run gets a folder inside it.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        # Not its SummaryWriter, which rewrites names, and whose queue a kill would lose.
+        self._client = import_extra("tensorboardX", "tensorboard")
+        self._events = import_extra("tensorboardX.proto.event_pb2", "tensorboard")
+        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+
+    def start(self, info: RunInfo) -> None:
+        folder = self.directory or (info.run_dir or Path.cwd()) / "tensorboard"
+        if not all(path.name.endswith(info.run_id) for path in folder.glob("*tfevents*")):
+            folder /= info.run_id[:8]
+        folder.mkdir(parents=True, exist_ok=True)
+        # Files are read in the order of their names, which a clock does not make unique.
+        count = len(list(folder.glob("*tfevents*")))
+        path = folder / f"events.out.tfevents.{count:06}.{info.run_id}"
+        self._writer = self._client.RecordWriter(str(path))
+        self._write(0, file_version="brain.Event:2")
+        # At this event, TensorBoard drops whatever it has read from that step on.
+        self._write(info.step + 1, session_log={"status": self._events.SessionLog.START})
+        settings = json.dumps(dict(info.settings), indent=2, ensure_ascii=False)
+        for tag, text in (("report", info.report), ("settings", settings)):
+            verbatim = textwrap.indent(text, "    ")  # Else it would be read as Markdown.
+            self._write(info.step, summary=self._client.summary.text(tag, verbatim))
+        self.flush()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self._write(step, summary={"value": values})
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        event = self._events.Event(wall_time=time.time(), step=step, **content)
+        self._writer.write(event.SerializeToString())
