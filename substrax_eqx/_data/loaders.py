@@ -1,5 +1,7 @@
 """What any loader can be asked: its length, an epoch of batches, and its own state."""
 
+import contextlib
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -51,10 +53,21 @@ def open_epoch(loader: Any, epoch: int) -> Iterator[Any]:
     if grain is not None and isinstance(loader, grain.MapDataset) and (size := length_of(loader)):
         # Iterated again, it would repeat one shuffle. Its later epochs lie beyond its length.
         return iter(loader.repeat()[epoch * size : (epoch + 1) * size])
-    for owner in (loader, getattr(loader, "sampler", None)):
-        if owner is not None and hasattr(owner, "set_epoch"):
-            owner.set_epoch(epoch)
+    for owner in epoch_takers(loader):
+        owner.set_epoch(epoch)
     return iter(loader)
+
+
+def _with_samplers(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
+    owners = (loader, batch_sampler, *samplers)
+    return list({id(owner): owner for owner in owners if owner is not None}.values())
+
+
+def epoch_takers(loader: Any) -> list[Any]:
+    """The parts of a loader that shuffle by the epoch's number, as a DistributedSampler does."""
+    return [owner for owner in _with_samplers(loader) if hasattr(owner, "set_epoch")]
 
 
 def has_state(owner: Any) -> bool:
@@ -68,20 +81,24 @@ def get_state(owner: Any) -> Any:
     return None
 
 
-def set_state(owner: Any, state: Any) -> bool:
-    """False if this loader or iterator keeps no state."""
+def restored(owner: Any, state: Any) -> bool:
+    """Gives a loader or iterator its state back. False if it keeps none, or refuses this one."""
     for setter in _STATE_METHODS.values():
-        if hasattr(owner, setter):
-            getattr(owner, setter)(state)
-            return True
+        if state is not None and hasattr(owner, setter):
+            # Grain refuses a state if the source's repr, which may hold an address, has changed.
+            with contextlib.suppress(ValueError):
+                getattr(owner, setter)(copy.deepcopy(state))  # It may keep and change it.
+                return True
     return False
 
 
 def generators_of(loader: Any) -> list[Any]:
-    """The `torch.Generator`s that a seeded DataLoader draws its order from."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
-    found = {
-        id(g): g for owner in owners if hasattr(g := getattr(owner, "generator", None), "seed")
-    }
-    return [generator for generator in found.values() if has_state(generator)]
+    """The `torch.Generator`s that a DataLoader draws its order from."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    owners = [owner for owner in _with_samplers(loader) if hasattr(owner, "generator")]
+    found = [owner.generator for owner in owners if isinstance(owner.generator, torch.Generator)]
+    if any(isinstance(x, torch.utils.data.Sampler) and x.generator is None for x in owners):
+        found.append(torch.default_generator)
+    return list({id(generator): generator for generator in found}.values())

@@ -1,5 +1,6 @@
 """A loader's batches, epoch after epoch, with bookmarks that put it back."""
 
+import contextlib
 import copy
 import warnings
 import zlib
@@ -46,6 +47,7 @@ class Stream:
         self._position = self._epoch = self._served = 0
         self._origin = self._opening = self._last_digest = None
         self._last: Batch | None = None
+        self._generators = loaders.generators_of(loader)
         self._generator_states: list[Any] = []
         self._iterator: Iterator[Any] | None = None
         # Taken before `iter`, which may move a loader's own state on.
@@ -57,6 +59,21 @@ class Stream:
         self.first = self._peek()
         self._origin = self._opening
         self.start = start._replace(origin_digest=self._origin, opening_digest=self._origin)
+        self._own_states = self._states()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Inside, the loader's generators are as it left them.
+
+        Validation may draw from the same ones in between, which a replay would not repeat.
+        """
+        outside = self._states()
+        self._set_states(self._own_states)
+        try:
+            yield
+        finally:
+            self._own_states = self._states()
+            self._set_states(outside)
 
     def __next__(self) -> Batch:
         try:
@@ -90,30 +107,33 @@ class Stream:
     def seek(self, mark: Bookmark, position: int) -> None:
         """Goes to `position`, from a bookmark at or before it."""
         is_on_the_way = self._iterator is not None and mark.position <= self._position <= position
-        if not (is_on_the_way or self._restore(mark) or self._replay(mark)):
+        if not (is_on_the_way or self._put_back(mark)):
             warnings.warn(
                 f"{_ROLE} did not repeat its order when it was put back to batch {mark.position}, "
-                "so this run will not equal an uninterrupted one. Give it a seed of its own "
-                "(in PyTorch, generator=), or use sx.ArrayLoader.",
+                "so this run will not equal an uninterrupted one. Give it a seed, or set_epoch, or "
+                "get_state and set_state; or use sx.ArrayLoader.",
                 stacklevel=2,
             )
         self._skip_to(position)
 
-    def _restore(self, mark: Bookmark) -> bool:
-        """Puts the loader back by its own state, if it has one."""
-        if mark.loader_state is not None and loaders.set_state(self.loader, mark.loader_state):
+    def _put_back(self, mark: Bookmark) -> bool:
+        """By the loader's own state, else by replay. False if its order is not the old one."""
+        if loaders.restored(self.loader, mark.loader_state):
             # At an epoch's end, the next pull opens the next epoch.
             is_done = mark.served == self.length
-            iterator = iter(()) if is_done else loaders.open_epoch(self.loader, mark.epoch)
-        elif mark.iterator_state is not None and loaders.has_state(self._iterator_type):
+            self._go_on(iter(()) if is_done else loaders.open_epoch(self.loader, mark.epoch), mark)
+            return True
+        if mark.iterator_state is not None and loaders.has_state(self._iterator_type):
             iterator = loaders.open_epoch(self.loader, mark.epoch)
-            loaders.set_state(iterator, mark.iterator_state)
-        else:
-            return False
+            if loaders.restored(iterator, mark.iterator_state):
+                self._go_on(iterator, mark)
+                return self._origin == mark.origin_digest  # Such a state leaves out the seed.
+        return self._replay(mark)
+
+    def _go_on(self, iterator: Iterator[Any], mark: Bookmark) -> None:
         self._iterator, self._ahead, self._last = iterator, None, None
         self._position, self._epoch, self._served = mark.position, mark.epoch, mark.served
         self._opening, self._last_digest = mark.opening_digest, mark.last_digest
-        return True
 
     def _replay(self, mark: Bookmark) -> bool:
         """Reads up to the bookmark again, and tells whether the batches were the same."""
@@ -123,12 +143,12 @@ class Stream:
                 f"{_ROLE} is a one-shot iterator, so it cannot go back to batch {mark.position}. "
                 "Pass a list, or anything else that can be iterated again."
             )
-        generators = loaders.generators_of(self.loader)
         # A loader whose randomness is hidden must live through every epoch again.
-        is_hidden = mark.epoch == 0 or mark.opening_digest != mark.origin_digest
-        if generators or not (is_unused and is_hidden):
-            for generator, state in zip(generators, mark.generator_states, strict=False):
-                loaders.set_state(generator, state)
+        is_open = bool(self._generators or loaders.epoch_takers(self.loader))
+        is_hidden = not is_open and (mark.epoch == 0 or mark.opening_digest != mark.origin_digest)
+        is_there = mark.epoch == 0 and self._opening == mark.opening_digest
+        if not (is_unused and (is_hidden or is_there)):
+            self._set_states(mark.generator_states)
             self._position = mark.position - mark.served
             self._last = self._last_digest = None
             self._open(mark.epoch)
@@ -136,6 +156,13 @@ class Stream:
         self._skip_to(mark.position)
         now = self.bookmark()
         return (now.opening_digest, now.last_digest) == (mark.opening_digest, mark.last_digest)
+
+    def _states(self) -> list[Any]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _set_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state)
 
     def _peek(self) -> Batch:
         form, arrays = self._pull()
@@ -147,7 +174,7 @@ class Stream:
             next(self)
 
     def _open(self, epoch: int) -> None:
-        self._generator_states = list(map(loaders.get_state, loaders.generators_of(self.loader)))
+        self._generator_states = self._states()
         self._iterator = loaders.open_epoch(self.loader, epoch)
         self._epoch, self._served = epoch, 0
 

@@ -17,7 +17,8 @@ def updated(standing: Standing, plan: Plan, step: int, metrics: Mapping[str, flo
     name, mode = plan.settings.monitored
     if name not in metrics:
         return standing
-    value, sign = metrics[name], 1 if mode == "min" else -1
+    # As a checkpoint holds it: a NumPy float32 would compare differently after a resume.
+    value, sign = float(metrics[name]), 1 if mode == "min" else -1
     stalls = {
         str(b.key): _stalled(standing.stalls.get(str(b.key), Stall()), b, value, sign)
         for b in plan.bindings
@@ -39,7 +40,7 @@ def _stalled(stall: Stall, binding: Binding, value: float, sign: int) -> Stall:
         return Stall(value, 0, stall.scale)
     if stall.bad < binding.plateau.patience:
         return stall._replace(bad=stall.bad + 1)
-    scale = stall.scale * binding.plateau.factor
+    scale = stall.scale * float(binding.plateau.factor)
     is_constant_rate = binding.is_rate and binding.curve is None
     if is_constant_rate and binding.constant * (stall.scale - scale) <= _SMALLEST_CHANGE:
         scale = stall.scale

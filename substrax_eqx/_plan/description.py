@@ -1,5 +1,7 @@
 """The plan as JSON values: what a resume must find unchanged, and what it may change."""
 
+import contextlib
+import functools
 import re
 import types
 import zlib
@@ -18,26 +20,23 @@ from .plan import Plan
 from .settings import FIELD_NAMES
 
 
+def _optimizers(plan: Plan) -> dict[tuple[str, ...], Any]:
+    skeleton = plan.training.mode.optimizers
+    return named_optimizers(skeleton.fill([0] * len(skeleton.holes)))
+
+
 def identity(plan: Plan) -> dict[str, str]:
-    settings, mode = plan.settings, plan.training.mode
-    optimizers = mode.optimizers.fill([0] * len(mode.optimizers.holes))
     kinds = {
         " ".join(("the rule of", ".".join(site.path))): site.group.rule.name
         for site in plan.sites
         if site.group is not None and not site.frozen
     }
-    for owner, optimizer in named_optimizers(optimizers).items():
+    for owner, optimizer in _optimizers(plan).items():
         if optimizer.blueprint.recipe is None:
             states = re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(optimizer)))
             kinds[" ".join(("the optimizer", *owner))] = ", ".join(states)
-    return (
-        graph_constants(plan.task.experiment)
-        | kinds
-        | {
-            "seed": str(settings.seed),
-            "accum": str(settings.accum),
-        }
-    )
+    settings = {name: str(getattr(plan.settings, name)) for name in ("seed", "accum")}
+    return graph_constants(plan.task.experiment) | kinds | settings
 
 
 def choices(plan: Plan) -> dict[str, str]:
@@ -52,6 +51,10 @@ def choices(plan: Plan) -> dict[str, str]:
         described[f"Device {name}"] = _contents(getattr(experiment, name))
     for binding in plan.bindings:
         described[f"schedule {binding.key}"] = _schedule(binding)
+    for owner, optimizer in _optimizers(plan).items():
+        if optimizer.blueprint.recipe is None:  # Its numbers are hidden in closures.
+            checksum = _checksum(optimizer.blueprint.transformation, depth=12)
+            described[" ".join(("the optimizer", *owner))] = f"optax #{checksum:08x}"
     for owner, recipe in plan.recipes.items():
         described |= {".".join((*owner, name)): repr(v) for name, v in recipe.clip.items()}
         for name, group in recipe.active.items():
@@ -78,13 +81,12 @@ def _contents(value: Any) -> str:
 
 
 def _checksum(value: Any, depth: int) -> int:
-    """Covers arrays, and a function's code and the values that it closes over."""
+    """Covers arrays, and a function's code and the values that it reads."""
     parts: list[Any] = []
     if isinstance(value, types.FunctionType):
-        parts = [value.__code__, value.__defaults__]
-        parts += [
-            cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)
-        ]
+        parts = [value.__code__, value.__defaults__, *_read_by(value)]
+    elif isinstance(value, functools.partial):
+        parts = [value.func, value.args, value.keywords]
     elif isinstance(value, types.CodeType):
         parts = [value.co_code, value.co_names, value.co_consts]
     elif (array := as_array(value)) is not None:
@@ -92,19 +94,31 @@ def _checksum(value: Any, depth: int) -> int:
         return zlib.crc32(np.asarray(bits_of(array)).tobytes()) if is_readable else 0
     elif isinstance(value, int | float | complex | str | bytes):
         return zlib.crc32(repr(value).encode())
-    elif not jax.tree_util.all_leaves([value]) and not isinstance(value, Experiment):
-        parts = jax.tree.leaves(value)
+    elif not isinstance(value, Experiment):
+        with contextlib.suppress(TypeError, ValueError):  # A dict whose keys cannot be sorted.
+            parts = [leaf for leaf in jax.tree.leaves(value) if leaf is not value]
     return zlib.crc32(repr([_checksum(part, depth - 1) for part in parts if depth]).encode())
+
+
+def _read_by(function: types.FunctionType) -> list[Any]:
+    """What it closes over, and the numbers that it names among globals and experiment fields."""
+    held = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            held.append(cell.cell_contents)
+    scopes = [function.__globals__, *(vars(x) for x in held if isinstance(x, Experiment))]
+    named = [scope.get(name) for scope in scopes for name in function.__code__.co_names]
+    return held + [value for value in named if isinstance(value, int | float)]
 
 
 def settings_used(plan: Plan) -> dict[str, Any]:
     """Every setting that a field could give, and every field."""
 
     def plain(value: Any) -> Any:
-        is_plain = isinstance(value, int | str | None) or (
-            isinstance(value, float) and np.isfinite(value)
-        )
-        return value if is_plain else str(value) if hasattr(value, "__fspath__") else shown(value)
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, int | str | None) or (isinstance(value, float) and np.isfinite(value)):
+            return value
+        return str(value) if hasattr(value, "__fspath__") else shown(value)
 
     experiment = plan.task.experiment
     fields = {name: getattr(experiment, name) for name in fields_of(type(experiment))}

@@ -1,6 +1,9 @@
 """Named lists of arrays, in and out of Orbax."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import logging
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,19 +23,53 @@ Index: TypeAlias = dict[str, list[dict[str, Any]]]
 _PACKED, _PACKED_BYTES = "packed", 1 << 18
 
 
+def _trains_alone(placement: Placement) -> bool:
+    return jax.process_count() > 1 and not placement.spans_processes
+
+
 def _checkpointer(placement: Placement) -> tuple[Any, Any]:
     orbax = import_extra("orbax.checkpoint", "checkpoint")
     options = {}
-    if jax.process_count() > 1 and not placement.spans_processes:  # This process trains alone.
+    if _trains_alone(placement):
         me = jax.process_index()
         alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         options = {"multiprocessing_options": alone}
-    handler = orbax.PyTreeCheckpointHandler(use_compression=False, **options)
+    # With OCDBT, Orbax takes the path for a pattern, and under `run[1]` saves nothing readable.
+    handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False, **options)
     return orbax, orbax.Checkpointer(handler, **options)
+
+
+@contextlib.contextmanager
+def _without_merge_warning() -> Iterator[None]:
+    """At each save, Orbax warns that it found no OCDBT files, though it was told to write none."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def described(name: str, array: Any) -> dict[str, Any]:
     return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
+
+
+def checksum(arrays: Sequence[Any]) -> int | None:
+    """Of the arrays' bits. `None` where other processes hold some of them."""
+    value = 0
+    for bits in map(bits_of, arrays):
+        if not _is_local(bits):
+            return None
+        value = zlib.crc32(np.asarray(bits).tobytes(), value)
+    return value
+
+
+def _is_local(bits: Any) -> bool:
+    return isinstance(bits, np.ndarray) or bits.is_fully_addressable or bits.is_fully_replicated
 
 
 def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement) -> Index:
@@ -41,21 +78,17 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
     for section, named in sections.items():
         for i, (name, array) in enumerate(named):
             entry, bits = described(name, array), bits_of(array)
-            is_local = (
-                isinstance(bits, np.ndarray)
-                or bits.is_fully_addressable
-                or bits.is_fully_replicated
-            )
-            if not bits.size or (is_local and total_bytes(bits) <= _PACKED_BYTES):
+            if not bits.size or (_is_local(bits) and total_bytes(bits) <= _PACKED_BYTES):
                 entry["offset"] = offset
                 packed.append(np.frombuffer(np.asarray(bits).tobytes(), np.uint8))
                 offset += packed[-1].size
             else:
                 entry["array"] = f"{section}_{i}"
-                stored[entry["array"]] = bits
+                # Among several processes, Orbax refuses JAX arrays that are one's own.
+                stored[entry["array"]] = np.asarray(bits) if _trains_alone(placement) else bits
             index[section].append(entry)
     orbax, checkpointer = _checkpointer(placement)
-    with checkpointer:
+    with checkpointer, _without_merge_warning():
         item = stored | {_PACKED: np.concatenate(packed)}
         checkpointer.save(path.absolute(), args=orbax.args.PyTreeSave(item))
     return index

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from .._snapshot import Progress, Snapshot, Stall, Standing
 from .._step.state import TrainState
 from .._step.task import Task, is_inexact
 from . import sealed, tagged_json
-from .arrays import Index, Named, described, read_arrays, write_arrays
+from .arrays import Index, Named, checksum, described, read_arrays, write_arrays
 from .directory import FORMAT, RunDirectory
 from .history_files import HistoryWriter, read_history
 from .sealed import DamageError
@@ -78,9 +79,14 @@ class CheckpointWriter:
                     **self.description,
                     "history": self.history.append(progress.history),
                     "arrays": index,
+                    "frozen_crc32": self._frozen_checksum,
                 }
                 sealed.write_json(temporary / _RECORD, record)
                 sealed.seal(folder)
+
+    @functools.cached_property
+    def _frozen_checksum(self) -> int | None:
+        return checksum(self.task.context.frozen)
 
     def _write_frozen(self, frozen: Named) -> None:
         folder, placement = self.directory.frozen, self.task.placement
@@ -161,28 +167,12 @@ class Checkpoint:
         stored = self.record["standing"]
         return Standing(**stored | {"stalls": {k: Stall(*v) for k, v in stored["stalls"].items()}})
 
-    def read(
-        self, task: Task, like: TrainState, optimizers: Skeleton | None
-    ) -> tuple[Snapshot, list[Any]]:
-        """The snapshot and the frozen arrays. `like` gives the structure and the placement."""
+    def read(self, task: Task, like: TrainState, optimizers: Skeleton | None) -> Snapshot:
+        """`like` gives the structure and the placement."""
         folder, placement = self.directory.checkpoint(self.step), task.placement
-        templates, index = sections_of(task, like, optimizers), self.record["arrays"]
-        sources = [(folder, index, {k: v for k, v in templates.items() if k in index})]
-        if "frozen" not in index and task.context.frozen:
-            frozen = self.directory.frozen
-            try:
-                sealed.verify(frozen)
-            except DamageError as error:
-                raise DamageError(f"The frozen weights are damaged: {error}.") from None
-            sources.append(
-                (frozen, sealed.read_json(frozen / _FROZEN_INDEX), {"frozen": templates["frozen"]})
-            )
-        for _, stored, wanted in sources:
-            self._check_structure(stored, wanted)
-        arrays: dict[str, list[Any]] = {"optimizer": [], "frozen": []}
-        for path, stored, wanted in sources:
-            arrays |= read_arrays(path / _ARRAYS, stored, wanted, placement)
-
+        templates = sections_of(task, like, optimizers)
+        del templates["frozen"]
+        arrays = {"optimizer": []} | self._arrays(folder, self.record["arrays"], templates, task)
         for damage in self.lost_history:
             warnings.warn(f"{damage}. The run goes on without that series.", stacklevel=2)
         bookmark = None
@@ -202,9 +192,28 @@ class Checkpoint:
             bookmark=bookmark,
             standing=self.standing,
         )
-        return Snapshot(
-            TrainState(*(arrays[name] for name in TrainState._fields)), progress
-        ), arrays["frozen"]
+        return Snapshot(TrainState(*(arrays[name] for name in TrainState._fields)), progress)
+
+    def restore_frozen(self, task: Task, like: TrainState) -> bool:
+        """Puts the frozen arrays into `task`. False if their folder must be written again."""
+        folder, index = self.directory.checkpoint(self.step), self.record["arrays"]
+        if "frozen" not in index:
+            folder = self.directory.frozen
+            try:
+                sealed.verify(folder)
+            except DamageError as error:
+                problem, given = f"The frozen weights are damaged: {error}.", task.context.frozen
+                stored = self.record["frozen_crc32"]
+                if stored is None or stored != checksum(given):
+                    raise DamageError(f"{problem} Pass a model that holds the same.") from None
+                warnings.warn(f"{problem} Using the model's, which are the same.", stacklevel=2)
+                return False
+            index = sealed.read_json(folder / _FROZEN_INDEX)
+        templates = {"frozen": sections_of(task, like, None)["frozen"]}
+        if index["frozen"] or templates["frozen"]:
+            # In place, so that nothing keeps the fresh ones alive.
+            task.context.frozen[:] = self._arrays(folder, index, templates, task)["frozen"]
+        return True
 
     def refuse_changes(self, before: Mapping[str, str], now: Mapping[str, str]) -> None:
         if changed := differences(before, now):
@@ -214,7 +223,11 @@ class Checkpoint:
                 "Undo the change, or choose another run_dir."
             )
 
-    def _check_structure(self, index: Index, templates: Mapping[str, Named]) -> None:
+    def _arrays(
+        self, folder: Path, index: Index, templates: Mapping[str, Named], task: Task
+    ) -> dict[str, list[Any]]:
+        """Checks the structure first, since Orbax would cast a wrong dtype silently."""
+
         def kinds(section: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
             return {f"{_LABELS[section]} {e['name']}": f"{e['dtype']}{e['shape']}" for e in entries}
 
@@ -225,6 +238,7 @@ class Checkpoint:
             self.refuse_changes(
                 {"the order of leaves": str(list(before))}, {"the order of leaves": str(list(now))}
             )
+        return read_arrays(folder / _ARRAYS, index, templates, task.placement)
 
 
 _LABELS = {

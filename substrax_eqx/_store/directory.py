@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import CheckpointError, import_extra
-from .sealed import DamageError, explaining, read_json, remove_temporaries
+from .sealed import DamageError, explaining, read_json, tidy
 
 FORMAT = 1
 
@@ -45,16 +45,20 @@ class RunDirectory:
         return info.get("run_id")
 
     def check_format(self, stored: Any) -> None:
-        if stored.get("format", FORMAT) > FORMAT:
+        if isinstance(found := stored.get("format"), int) and found > FORMAT:
             raise CheckpointError(
-                f"{self.path} is in format {stored['format']}, newer than the format {FORMAT} "
+                f"{self.path} is in format {found}, newer than the format {FORMAT} "
                 "that this version of substrax_eqx reads. Upgrade substrax-eqx."
             )
 
-    def set_aside(self, step: int) -> None:
-        """Keeps a damaged checkpoint, under a name that is not a step."""
-        names = (self.checkpoints / f"{step}.damaged-{n}" for n in itertools.count(1))
-        self.checkpoint(step).rename(next(path for path in names if not path.exists()))
+    def set_aside(self, folder: Path) -> None:
+        """Keeps a damaged folder, under a name that the run does not read."""
+        names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in itertools.count(1))
+        folder.rename(next(path for path in names if not path.exists()))
+
+    def tidy(self) -> None:
+        tidy(self.path)
+        tidy(self.checkpoints)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -71,8 +75,7 @@ class RunDirectory:
                 ) from None
         try:
             with explaining(f"write to {self.path}"):
-                remove_temporaries(self.path)
-                remove_temporaries(self.checkpoints)
+                self.tidy()
             yield
         finally:
             lock.release()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._history import History, Series
-from .sealed import DamageError
+from .sealed import DamageError, flush
 
 
 def _path(folder: Path, name: str) -> Path:
@@ -44,8 +44,10 @@ class HistoryWriter:
         index = []
         for name, series in history.series.items():
             length, size, checksum = self._written.get(name, (0, 0, 0))
-            data = _records(series, length, series.length)
             with _path(self._folder, name).open("ab") as file:
+                if file.tell() < size:  # Cut or deleted meanwhile, and still whole in memory.
+                    length = size = checksum = 0
+                data = _records(series, length, series.length)
                 file.truncate(size)
                 file.write(data)
                 file.flush()
@@ -54,6 +56,7 @@ class HistoryWriter:
             self._written[name] = series.length, size + len(data), checksum
             kind = {"dtype": str(series.values.dtype), "shape": series.values.shape[1:]}
             index.append({"name": name, **kind, "length": series.length, "crc32": checksum})
+        flush(self._folder)
         return index
 
 

@@ -6,6 +6,7 @@ import importlib.util
 import warnings
 from typing import Literal
 
+from .._data.array_loader import is_whole_number
 from .._errors import CheckpointError, SetupError, differences, import_extra
 from .._experiment.describe import graph_constants
 from .._experiment.experiment import Experiment
@@ -39,16 +40,19 @@ def open_directory(plan: Plan, fresh: Snapshot) -> tuple[Plan, Snapshot]:
             return dataclasses.replace(plan, run_id=run_id or plan.run_id), fresh
         checkpoint = Checkpoint.latest(directory)
         plan, snapshot = _resumed(plan, fresh, checkpoint)
+        damaged = [directory.checkpoint(step) for step in steps if step > checkpoint.step]
+        with placement.together():  # So nothing moves while another process reads.
+            if not checkpoint.restore_frozen(plan.task, fresh.state) and directory.frozen.exists():
+                damaged.append(directory.frozen)
         with placement.together():
-            for step in steps if placement.writes else ():
-                if step > checkpoint.step:
-                    directory.set_aside(step)
+            for folder in damaged if placement.writes else ():
+                directory.set_aside(folder)
     return dataclasses.replace(plan, run_id=run_id or checkpoint.record["run_id"]), snapshot
 
 
 def _check_may_use(directory: RunDirectory, resume: bool) -> None:
     contents = directory.contents()
-    holds_a_run = directory.info in contents or any(directory.checkpoints.glob("*/checkpoint.json"))
+    holds_a_run = directory.run_id() or any(directory.checkpoints.glob("*/checkpoint.json"))
     if holds_a_run and not resume:
         raise SetupError(
             f"{directory.path} already holds a run. Pass resume=True to continue it, or choose "
@@ -71,7 +75,7 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
             f"{checkpoint.directory.path} is at step {checkpoint.step}, past this run's horizon of "
             f"{plan.horizon.total} steps. Lengthen the run, or read it with sx.load."
         )
-    (state, progress), frozen = checkpoint.read(plan.task, fresh.state, optimizers)
+    state, progress = checkpoint.read(plan.task, fresh.state, optimizers)
     for i, value in plan.hyperparameters.items():
         if value is not None and repr(value) != record["hyperparameters"].get(str(i)):
             state.optimizer[i] = fresh.state.optimizer[i]
@@ -81,7 +85,7 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
         best = Snapshot(state, progress)
     elif best_step in checkpoint.directory.steps():
         try:
-            best, _ = Checkpoint.at(checkpoint.directory, best_step).read(
+            best = Checkpoint.at(checkpoint.directory, best_step).read(
                 plan.task, fresh.state, optimizers
             )
         except DamageError as error:
@@ -94,7 +98,6 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
     progress = dataclasses.replace(
         progress, best=best, device_values={**fresh.progress.device_values, **device_values}
     )
-    plan.task.context.frozen[:] = frozen  # In place, so that nothing keeps the fresh ones alive.
     changes = differences(record["choices"], choices(plan))
     plan = dataclasses.replace(plan, resumed_at=checkpoint.step, changes=changes)
     return plan, Snapshot(state, progress)
@@ -118,8 +121,8 @@ def load_checkpoint(
     task, like = Task.of(experiment, model, layer_state, changing, key, placement, autocasts, None)
     if record["arrays"]["ema"]:
         like = like._replace(ema=[widened(param) for param in like.params if is_inexact(param)])
-    snapshot, frozen = checkpoint.read(task, like, None)
-    task.context.frozen[:] = frozen
+    snapshot = checkpoint.read(task, like, None)
+    checkpoint.restore_frozen(task, like)
     return task, snapshot, record["total_steps"]
 
 
@@ -128,7 +131,7 @@ def _chosen(directory: RunDirectory, which: Literal["best", "latest"] | int | No
         raise CheckpointError(f"{directory.path} holds no run.")
     directory.run_id()  # Checks the format.
     if which not in ("best", "latest", None):
-        if which not in directory.steps():
+        if not is_whole_number(which) or which not in directory.steps():
             raise CheckpointError(
                 f"which is 'best', 'latest' or a step in {directory.steps()}, not {which!r}."
             )
@@ -141,4 +144,10 @@ def _chosen(directory: RunDirectory, which: Literal["best", "latest"] | int | No
         )
     if which == "latest" or best_step in (None, latest.step):
         return latest
-    return Checkpoint.at(directory, best_step)
+    try:
+        return Checkpoint.at(directory, best_step)
+    except DamageError as error:
+        raise DamageError(
+            f"The best checkpoint is damaged: {error}. Load another of the steps "
+            f"{directory.steps()}."
+        ) from None

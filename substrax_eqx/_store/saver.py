@@ -14,7 +14,6 @@ import numpy as np
 
 from .._arrays import total_bytes
 from .._errors import SetupError
-from .._history import History
 from .._plan.description import choices, identity, settings_used
 from .._plan.plan import Plan
 from .._plan.report import report
@@ -88,7 +87,8 @@ class Saver(NoSaver):
                     stack.enter_context(directory.locked())
                     self._claim(progress.step)
             stack.enter_context(self._worker)
-            self._saved_step = max(directory.steps(), default=0)
+            saved_step = max(directory.steps(), default=0)
+            self._saved = saved_step, min(saved_step, progress.validated)
             description = {
                 "run_id": plan.run_id,
                 "total_steps": plan.horizon.total,
@@ -97,7 +97,7 @@ class Saver(NoSaver):
                 "choices": choices(plan),
                 "hyperparameters": {str(i): repr(v) for i, v in plan.hyperparameters.items()},
             }
-            history = HistoryWriter(directory.history, progress.history, self._saved_step)
+            history = HistoryWriter(directory.history, progress.history, saved_step)
             optimizers = plan.training.mode.optimizers
             self._writer = CheckpointWriter(directory, plan.task, optimizers, description, history)
             if progress.best is not None:
@@ -121,6 +121,10 @@ class Saver(NoSaver):
             "versions": _versions(),
         }
         with sealed.explaining(f"write to {directory.path}"):
+            if not latest:  # An attempt that saved no step may have frozen other weights.
+                sealed.remove(directory.frozen)
+                if directory.frozen.exists():
+                    directory.set_aside(directory.frozen)
             sealed.write_json(directory.info, info)
             sealed.write_text(directory.report, report(plan) + "\n")
 
@@ -141,12 +145,12 @@ class Saver(NoSaver):
         """Starts to write the bests that are waiting, then `latest`."""
         self.wait()
         by_step = {s.progress.step: s for s in (*self._bests, latest) if s is not None}
-        snapshots = [s for step, s in by_step.items() if step > self._saved_step]
+        snapshots = [s for s in by_step.values() if _moment(s) > self._saved]
         self._bests.clear()
         if latest is not None:
             self._saved_at = time.monotonic()
         if snapshots:
-            self._saved_step = snapshots[-1].progress.step
+            self._saved = _moment(snapshots[-1])
             self._job = self._worker.submit(self._write, snapshots)
             if self._placement.spans_processes:  # Its collectives must not mix with a step's.
                 self.wait()
@@ -164,18 +168,18 @@ class Saver(NoSaver):
             with sealed.explaining(f"save step {snapshot.progress.step} to {directory.path}"):
                 try:
                     self._writer.write(snapshot)
-                    self._remove_surplus(snapshot.progress.history)
+                    self._remove_surplus(snapshot.progress)
                 finally:
                     if self._placement.writes:  # A full disk gets its space back.
-                        sealed.remove_temporaries(directory.checkpoints)
+                        directory.tidy()
         self._rested_at = started + _REST_FACTOR * (time.monotonic() - started)
 
-    def _remove_surplus(self, history: History) -> None:
+    def _remove_surplus(self, progress: Progress) -> None:
         """Keeps the latest, and `keep` by `monitor`; where that cannot rank them, the newer."""
         name, mode = self._plan.settings.monitored
 
         def rank(step: int) -> tuple[float, int]:
-            value = history.at(step).get(f"val/{name}", math.nan)
+            value = progress.history.at(step).get(f"val/{name}", math.nan)
             return (
                 (float(value if mode == "min" else -value), step)
                 if np.isfinite(value)
@@ -183,8 +187,14 @@ class Saver(NoSaver):
             )
 
         steps = self._directory.steps() if self._placement.writes else []
-        for step in set(sorted(steps, key=rank)[self._plan.settings.keep :]) - {*steps[-1:]}:
+        surplus = set(sorted(steps, key=rank)[self._plan.settings.keep :])
+        for step in surplus - {progress.step, progress.standing.best_step}:
             sealed.remove(self._directory.checkpoint(step))
+
+
+def _moment(snapshot: Snapshot) -> tuple[int, int]:
+    """A step that was saved before its validation is saved again after it."""
+    return snapshot.progress.step, snapshot.progress.validated
 
 
 def _versions() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Folders that are whole or absent: written aside, checksummed, then renamed into place."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -12,7 +13,8 @@ from typing import Any
 from .._errors import CheckpointError
 
 MANIFEST = "manifest.json"
-_TEMPORARY = ".substrax-tmp-"
+_TEMPORARY, _REPLACED = ".substrax-tmp-", ".substrax-old-"
+_CAUSES = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 class DamageError(CheckpointError):
@@ -23,7 +25,14 @@ def temporary_for(path: Path) -> Path:
     return path.with_name(_TEMPORARY + path.name)
 
 
-def remove_temporaries(folder: Path) -> None:
+def tidy(folder: Path) -> None:
+    """Clears what a kill or a failed write left in `folder`."""
+    for path in folder.glob(_REPLACED + "*"):
+        original = path.with_name(path.name.removeprefix(_REPLACED))
+        if original.exists():
+            remove(path)
+        else:
+            path.rename(original)
     for path in folder.glob(_TEMPORARY + "*"):
         if path.is_dir():
             shutil.rmtree(path)
@@ -38,7 +47,9 @@ def explaining(action: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except (OSError, ValueError) as error:  # Orbax reports a full disk as a ValueError.
-        raise CheckpointError(f"Could not {action}: {error}") from error
+        text = str(error)
+        cause = next((known for known in _CAUSES if known in text), text)  # Orbax's is a page long.
+        raise CheckpointError(f"Could not {action}: {cause}.") from error
 
 
 def flush(path: Path) -> None:
@@ -62,13 +73,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise DamageError(f"{path} is missing") from None
     except ValueError:
-        raise DamageError(f"{path} is not valid JSON") from None
+        value = None
+    if not isinstance(value, dict) or not value:
+        raise DamageError(f"{path} is truncated or is not valid JSON")
+    return value
 
 
 def _files(folder: Path) -> set[str]:
@@ -85,13 +99,15 @@ def _checksum(path: Path) -> list[int]:
 
 
 def seal(folder: Path) -> None:
-    """Moves `temporary_for(folder)` into place."""
+    """Moves `temporary_for(folder)` into place. `tidy` removes a folder that this replaced."""
     temporary = temporary_for(folder)
     write_json(
         temporary / MANIFEST, {n: _checksum(temporary / n) for n in sorted(_files(temporary))}
     )
     for path in (*temporary.rglob("*"), temporary):
         flush(path)
+    if folder.exists():
+        folder.rename(folder.with_name(_REPLACED + folder.name))
     temporary.rename(folder)
     flush(folder.parent)
 
@@ -102,7 +118,7 @@ def verify(folder: Path) -> None:
         if not path.is_file():
             raise DamageError(f"{path} is missing")
         if (found := _checksum(path)) != expected:
-            is_short = isinstance(expected, list) and found[0] < expected[0]
+            is_short = found[0] < expected[0]
             raise DamageError(f"{path} {'is truncated' if is_short else 'fails its checksum'}")
 
 

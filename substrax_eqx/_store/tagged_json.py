@@ -21,7 +21,7 @@ def encoded(value: Any) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, dict):
         return {"dict": [[encoded(key), encoded(item)] for key, item in value.items()]}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):  # A NamedTuple would come back without its names.
         items = list(map(encoded, value))
         return items if isinstance(value, list) else {"tuple": items}
     if not isinstance(array := as_array(value), np.ndarray):
