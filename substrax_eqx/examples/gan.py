@@ -17,7 +17,8 @@ Points = Float[Array, "rows 2"]
 _ANGLES = np.arange(8) * np.pi / 4
 MODES = 2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
 SPREAD = 0.1
-LATENT = 4
+LATENT = 8
+PACK = 4  # The critic judges this many points at once, so it sees a lack of variety.
 
 
 def sample(generator: eqx.nn.MLP, rows: int, key: PRNGKeyArray) -> Points:
@@ -30,11 +31,11 @@ class GAN(sx.Experiment):
     width: sx.GraphConst[int] = 64
     critic_steps: sx.GraphConst[int] = 3
     """Updates of the critic for each of the generator."""
-    noise: sx.Device[float] = 0.5
+    noise: sx.Device[float] = 0.3
     generator_rate: float = 2e-3
     critic_rate: float = 4e-3
-    batch_size: int = 128
-    max_steps: int = 3000
+    batch_size: int = 256
+    max_steps: int = 4000
     picture: Path = Path("gan.png")
     """Where the samples are drawn."""
 
@@ -42,7 +43,7 @@ class GAN(sx.Experiment):
         keys = jax.random.split(key)
         return {
             "generator": eqx.nn.MLP(LATENT, 2, self.width, depth=2, key=keys[0]),
-            "critic": eqx.nn.MLP(2, "scalar", self.width, depth=2, key=keys[1]),
+            "critic": eqx.nn.MLP(2 * PACK, "scalar", self.width, depth=2, key=keys[1]),
         }
 
     def optimizers(self, model: Players) -> dict[str, Optimizer]:
@@ -68,7 +69,8 @@ class GAN(sx.Experiment):
         }
 
     def scores(self, critic: eqx.nn.MLP, points: Points, key: PRNGKeyArray) -> Array:
-        return jax.vmap(critic)(points + self.noise * jax.random.normal(key, points.shape))
+        noisy = points + self.noise * jax.random.normal(key, points.shape)
+        return jax.vmap(critic)(noisy.reshape(-1, 2 * PACK))
 
     def critic_loss(
         self, critic: eqx.nn.MLP, generator: eqx.nn.MLP, real: Points, key: PRNGKeyArray

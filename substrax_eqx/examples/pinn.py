@@ -1,0 +1,96 @@
+"""A physics-informed network for the Helmholtz equation on the unit square. It needs no data."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+import substrax_eqx as sx
+from substrax_eqx.optim import switch_at
+
+Point = Float[Array, "2"]
+
+
+def solution(point: Point) -> Array:
+    return jnp.sin(jnp.pi * point[0]) * jnp.sin(3 * jnp.pi * point[1])
+
+
+def source(point: Point) -> Array:
+    """The right-hand side of `Δu + u = f`, with `u = 0` on the boundary."""
+    return (1 - 10 * jnp.pi**2) * solution(point)
+
+
+def laplacian(function: Callable[[Point], Array], point: Point) -> Array:
+    def curvature(axis: ArrayLike) -> Array:
+        def slope(at: Point) -> Array:
+            return jax.jvp(function, (at,), (axis,))[1]
+
+        return jax.jvp(slope, (point,), (axis,))[1]
+
+    return curvature(jnp.array([1.0, 0.0])) + curvature(jnp.array([0.0, 1.0]))
+
+
+def grid(side: int) -> np.ndarray:
+    """Chebyshev points, which crowd toward the edges, where a fit strays first."""
+    ticks = (1 - np.cos(np.linspace(0, np.pi, side))) / 2
+    return np.stack(np.meshgrid(ticks, ticks), axis=-1).reshape(-1, 2)
+
+
+class Helmholtz(sx.Experiment):
+    """Adam while the weight of the boundary condition rises, then L-BFGS."""
+
+    width: sx.GraphConst[int] = 24
+    side: sx.GraphConst[int] = 18
+    """Collocation points along each axis."""
+    boundary_weight: sx.Device[float] = 1000.0
+    learning_rate: float = 1e-2
+    adam_steps: int = 1000
+    max_steps: int = 4000
+
+    def build_model(self, key: PRNGKeyArray) -> eqx.nn.Sequential:
+        centred = eqx.nn.Lambda(lambda point: 2 * point - 1)
+        return eqx.nn.Sequential(
+            [centred, eqx.nn.MLP(2, "scalar", self.width, 2, jnp.sin, key=key)]
+        )
+
+    def loss(self, model: eqx.nn.Sequential, batch: Any) -> Array:
+        def residual(point: Point) -> Array:
+            return laplacian(model, point) + model(point) - source(point)
+
+        points = grid(self.side)
+        equation = (jax.vmap(residual)(points) ** 2).mean()
+        boundary = (jax.vmap(model)(points[np.isin(points, (0, 1)).any(axis=1)]) ** 2).mean()
+        return equation + self.boundary_weight * boundary
+
+    def metrics(self, model: eqx.nn.Sequential, batch: Array) -> dict[str, Array]:
+        exact = jax.vmap(solution)(batch)
+        return {"error": (jax.vmap(model)(batch) - exact) ** 2, "size": exact**2}
+
+    def finalize_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {"relative_error": (metrics["error"] / metrics["size"]) ** 0.5}
+
+    def optimizer(self) -> optax.GradientTransformation:
+        return switch_at(
+            optax.adam(self.learning_rate), optax.lbfgs(memory_size=40), step=self.adam_steps
+        )
+
+    def schedules(self) -> dict[str, Any]:
+        # Steady by the switch, so L-BFGS meets one objective and can reuse its gradients.
+        def rising(t: int) -> float:
+            return self.boundary_weight ** min(1, t / self.adam_steps)
+
+        return {"boundary_weight": lambda total: rising}
+
+
+def data(experiment: Helmholtz) -> tuple[None, list[np.ndarray]]:
+    """No training loader, and random points at which the error is measured."""
+    return None, [np.random.default_rng(0).random((10_000, 2))]
+
+
+if __name__ == "__main__":
+    sx.cli(Helmholtz, data)
