@@ -33,7 +33,6 @@ def test_logits_and_padded_loss_match_transformers():
     with torch.no_grad():
         expected = reference(ids, labels=ids.masked_fill(~torch.tensor(batch["is_real"]), -100))
     logits = eqx.filter_jit(eqx.filter_vmap(model))(batch["ids"])
-    print("ERR", np.abs(logits - expected.logits.numpy()).max(), np.abs(logits).max())
     np.testing.assert_allclose(logits, expected.logits.numpy(), atol=1e-3)
     loss = eqx.filter_jit(experiment.loss)(model, batch)
     np.testing.assert_allclose(loss.value, expected.loss.item(), rtol=1e-5)
