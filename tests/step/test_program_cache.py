@@ -179,3 +179,20 @@ def test_each_shape_compiles_once_and_many_shapes_warn():
     with xla_compiles() as compiled, pytest.warns(UserWarning, match=r"8 shapes.*batch\.tokens"):
         sx.train(Total(), data, **settings)
     assert sum("__call__" in name for name in compiled) == 8
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_another_large_constant_of_the_same_shape_takes_effect(kind):
+    def loss_with(table):
+        class Looked(Regression):
+            def loss(self, model, batch):
+                return squared_error(model, batch) * jnp.max(table)
+
+        return first_loss(Looked())
+
+    ones, twos, ones_again = (kind(np.full(100_000, value)) for value in (1.0, 2.0, 1.0))
+    before = loss_with(ones)
+    assert loss_with(twos) == 2 * before
+    with xla_compiles() as compiled:
+        assert loss_with(ones_again) == before
+    assert compiled == []
