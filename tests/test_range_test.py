@@ -14,7 +14,7 @@ def sgd(rate):
     return OptimizerConfig(optimizer_type="sgd", learning_rate=rate)
 
 
-@pytest.mark.parametrize("kind", ["adam", "sgd"])
+@pytest.mark.parametrize("kind", ["adam", pytest.param("sgd", marks=pytest.mark.slow)])
 def test_the_suggestion_trains_digits(kind):
     experiment = digits.Digits(smoothing=0.0)
     train, val = digits.data(experiment)
@@ -66,6 +66,7 @@ def test_it_replaces_the_rate_s_schedule_and_writes_nothing(tmp_path):
     [(Everything(), {"accum": 3}), (Manual(), {}), (Regression(), {"mesh": "all"})],
     ids=["groups and layer state", "manual mode", "mesh"],
 )
+@pytest.mark.slow
 def test_other_kinds_of_step(experiment, settings):
     assert 1e-3 < sx.find_learning_rate(experiment, batches(), **settings).suggestion < 0.5
 

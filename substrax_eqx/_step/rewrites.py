@@ -55,7 +55,11 @@ def _applied(value: Any, rewrite: Rewrite, done: dict[int, Any]) -> Any:
 
 def _replaced(equation: core.JaxprEqn, rewrite: Rewrite, done: dict[int, Any]) -> core.JaxprEqn:
     if (replacement := rewrite(equation)) is not None:
-        (call,) = jax.make_jaxpr(jax.jit(replacement))(*_types(equation.invars)).eqns
+        types = _types(equation.invars)
+        # Inside `shard_map` the current mesh is another one, which the operands' types carry.
+        meshes = (t.sharding.mesh for t in types if not t.sharding.mesh.empty)
+        with jax.sharding.use_abstract_mesh(next(meshes, jax.sharding.get_abstract_mesh())):
+            (call,) = jax.make_jaxpr(jax.jit(replacement))(*types).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
     # In manual mode the optimizer is inside the step. It stays as it is, in float32.
     has_programs = any(True for _ in core.jaxprs_in_params(equation.params))

@@ -80,6 +80,7 @@ def test_manual_mode(layout):
     assert_close(run, sx.train(Manual(), batches()))
 
 
+@pytest.mark.slow
 def test_line_search():
     settings = {"optimizer": optax.lbfgs(), "max_steps": 3}
     run = sx.train(Regression(), batches(1), mesh="all", fsdp=True, **settings)
@@ -89,6 +90,7 @@ def test_line_search():
     )
 
 
+@pytest.mark.slow
 def test_without_a_loader():
     class Sampling(Regression):
         def loss(self, model, batch, *, key):
@@ -103,6 +105,7 @@ def test_a_mesh_with_explicit_axes():
     assert_close(everything(mesh=jax.make_mesh((4,), ("data",))).train(), on_one_device())
 
 
+@pytest.mark.slow
 def test_inside_set_mesh():
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("data",))):
         run = everything(mesh=mesh, fsdp=True).train()
@@ -174,8 +177,7 @@ def test_a_mesh_with_no_axis_for_data():
     assert_close(run, sx.train(Regression(), batches(size=3), model=mlp(jax.random.key(0))))
 
 
-@pytest.mark.parametrize("make", [Mesh, jax.make_mesh])
-def test_hooks_can_name_the_mesh_s_axes(make):
+def test_hooks_can_name_the_mesh_s_axes():
     class ByHand(Regression):
         def loss(self, model, batch):
             @jax.shard_map(in_specs=(P(), P("data")), out_specs=P())
@@ -185,7 +187,10 @@ def test_hooks_can_name_the_mesh_s_axes(make):
             batch = jax.lax.with_sharding_constraint(batch, P("data"))
             return mean(eqx.filter(model, eqx.is_array), batch)
 
-    assert_close(sx.train(ByHand(), batches(), mesh=grid(make)), sx.train(Regression(), batches()))
+    mesh, expected = grid(jax.make_mesh), sx.train(Regression(), batches())
+    assert_close(sx.train(ByHand(), batches(), mesh=mesh), expected)
+    narrow = sx.train(ByHand(), batches(), mesh=mesh, precision="bfloat16")
+    np.testing.assert_allclose(narrow.history["loss"], expected.history["loss"], rtol=0.02)
 
 
 def test_a_model_sharded_over_an_axis_that_the_mesh_lacks():
@@ -195,6 +200,7 @@ def test_a_model_sharded_over_an_axis_that_the_mesh_lacks():
         )
 
 
+@pytest.mark.slow
 def test_a_trained_model_can_start_another_run():
     model = sx.train(Regression(), batches(), mesh="all", fsdp=True).model
     expected = sx.train(Regression(), batches(), model=jax.device_get(model))
@@ -245,6 +251,7 @@ def test_resumes_on_another_device_count(first, then, tmp_path):
     assert_close(resumed.train(), on_one_device())
 
 
+@pytest.mark.slow
 def test_large_shards_resume_to_the_bit_and_load_anywhere(tmp_path):
     setup = functools.partial(sx.setup, Wide(), batches(), **FSDP)
     setup(run_dir=tmp_path).train(until=3)

@@ -35,6 +35,7 @@ def test_offloaded_arrays_outlive_the_originals(mesh, fsdp):
 
 
 @pytest.mark.parametrize("layout", [{}, {"mesh": "all", "fsdp": True}], ids=["one device", "fsdp"])
+@pytest.mark.slow
 def test_the_best_run_comes_back_from_the_host(layout, monkeypatch, tmp_path):
     monkeypatch.setattr(Placement, "has_own_memory", True)
     settings = {"val": batches(1), "val_every": 2, "monitor": ("loss", "max"), **layout}

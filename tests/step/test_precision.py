@@ -64,7 +64,14 @@ def test_an_unchanged_experiment(case):
     experiment, loader, settings = case()
     narrow, wide = (sx.setup(experiment, loader, **settings, **more) for more in (BF16, {}))
     assert (product_types(narrow), product_types(wide)) == ({"bf16"}, {"f32"})
-    narrow, wide = narrow.train(), wide.train()
+
+
+@pytest.mark.parametrize(
+    "case", [players, *(pytest.param(case, marks=pytest.mark.slow) for case in (cnn, text))]
+)
+def test_it_trains_as_in_float32(case):
+    experiment, loader, settings = case()
+    narrow, wide = (sx.train(experiment, loader, **settings, **more) for more in (BF16, {}))
     assert float_dtypes((narrow.model, narrow.state, narrow.optimizer)) == {"float32"}
     for name in {"loss", "val/loss"} & {*wide.history}:
         np.testing.assert_allclose(narrow.history[name], wide.history[name], rtol=0.05)
@@ -208,16 +215,19 @@ def test_updates_too_small_for_bfloat16_add_up():
     np.testing.assert_allclose(moved, 8e-5, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_with_accumulation_layer_state_and_fsdp():
     settings = {"accum": 2, "val": batches(1), **BF16}
     start = sx.setup(Stateful(), batches(), mesh="all", fsdp=True, **settings)
     assert product_types(start) == {"bf16"}
-    assert float_dtypes((run := start.train()).state) == {"float32"}
+    run = start.train()
+    assert float_dtypes(run.state) == {"float32"}
     chex.assert_trees_all_close(
         run.history, sx.train(Stateful(), batches(), **settings).history, rtol=0.02
     )
 
 
+@pytest.mark.slow
 def test_a_stacked_sweep():
     runs = sx.sweep(Regression(), batches(), {"seed": [0, 1]}, parallel=2, **ALWAYS_ROUNDED)
     alone, wide = (
