@@ -5,6 +5,7 @@ input values reuse an executable, and any edit that changes the computation does
 """
 
 import collections
+import contextlib
 import hashlib
 import logging
 import re
@@ -50,6 +51,20 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 def calls_host(equations: Iterable[core.JaxprEqn]) -> bool:
     return any("callback" in e.params or e.primitive.name == "debug_print" for e in equations)
+
+
+@contextlib.contextmanager
+def _constants_embedded() -> Iterator[None]:
+    """Newer JAX passes large constants as hidden arguments, which the text would not tell apart."""
+    name = "jax_embedded_constants_max_bytes"
+    if (before := jax.config.values.get(name)) is None:
+        yield
+        return
+    jax.config.update(name, 1 << 62)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
 
 
 class Origin(NamedTuple):
@@ -100,7 +115,7 @@ class Program:
             )
             return jitted.trace(*arguments)
 
-        with placement.tracing():
+        with placement.tracing(), _constants_embedded():
             program = traced(self.donates)
             self.equations = list(equations(program.jaxpr.jaxpr))
             has_callbacks = calls_host(self.equations)
@@ -113,13 +128,14 @@ class Program:
         self._own_options = default_options(self.equations, placement.platform)
         self._executable: Any = None
         # The text holds neither callbacks nor constants that JAX passes as hidden arguments.
-        hides_constants = jax.config.values.get("jax_use_simplified_jaxpr_constants")
+        text = self._lowered.as_text()
+        hides_constants = "jax.const" in text
         self._is_shared = not (has_callbacks or hides_constants)
         self.key: Any = object()
         if self._is_shared:
             flags = {k: v for k, v in jax.config.values.items() if _COMPILER_FLAG.search(k)}
             self.key = (
-                hashlib.sha256(self._lowered.as_text().encode()).digest(),
+                hashlib.sha256(text.encode()).digest(),
                 jax.tree.structure((arguments, self.results)),
                 repr(sorted((flags | self._own_options | self._user_options).items())),
                 placement.devices,
