@@ -41,6 +41,14 @@ def test_ctrl_c_leaves_a_run_that_trains_on_exactly(times):
     assert_same_run(run.train(), whole)
 
 
+def test_ctrl_c_saves(tmp_path):
+    settings = {"max_steps": 40, "steps_per_call": 4, "run_dir": tmp_path}
+    with pytest.raises(sx.Interrupted) as caught:
+        sx.train(Regression(), batches(), schedules=pressing(14), **settings)
+    resumed = sx.setup(Regression(), batches(), schedules=pressing(0), resume=True, **settings)
+    assert_same_run(resumed, caught.value.run)
+
+
 def test_ctrl_c_in_the_last_call_is_not_swallowed():
     callback = sx.every(8, lambda run: signal.raise_signal(signal.SIGINT))
     with pytest.raises(sx.Interrupted) as caught:
