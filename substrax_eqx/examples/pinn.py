@@ -44,13 +44,13 @@ def grid(side: int) -> np.ndarray:
 class Helmholtz(sx.Experiment):
     """Adam while the weight of the boundary condition rises, then L-BFGS."""
 
-    width: sx.GraphConst[int] = 24
-    side: sx.GraphConst[int] = 18
+    width: sx.GraphConst[int] = 16
+    side: sx.GraphConst[int] = 24
     """Collocation points along each axis."""
     boundary_weight: sx.Device[float] = 1000.0
-    learning_rate: float = 1e-2
-    adam_steps: int = 1000
-    max_steps: int = 4000
+    learning_rate: float = 2e-2
+    adam_steps: int = 500
+    max_steps: int = 2500
 
     def build_model(self, key: PRNGKeyArray) -> eqx.nn.Sequential:
         centred = eqx.nn.Lambda(lambda point: 2 * point - 1)
@@ -75,9 +75,8 @@ class Helmholtz(sx.Experiment):
         return {"relative_error": (metrics["error"] / metrics["size"]) ** 0.5}
 
     def optimizer(self) -> optax.GradientTransformation:
-        return switch_at(
-            optax.adam(self.learning_rate), optax.lbfgs(memory_size=40), step=self.adam_steps
-        )
+        adam = optax.adam(self.learning_rate, b1=0.95, b2=0.99)
+        return switch_at(adam, optax.lbfgs(memory_size=250), step=self.adam_steps)
 
     def schedules(self) -> dict[str, Any]:
         # Steady by the switch, so L-BFGS meets one objective and can reuse its gradients.

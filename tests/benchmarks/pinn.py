@@ -9,8 +9,8 @@ from substrax_eqx._plan.report import table
 from substrax_eqx.examples.pinn import Helmholtz, data
 from substrax_eqx.optim import OptimizerConfig
 
-PEAKS = (1e-2, 3e-2, 1e-1)
-BETAS = ((0.9, 0.999), (0.9, 0.99), (0.99, 0.99))
+PEAKS = (1e-2, 2e-2, 5e-2)
+BETAS = ((0.9, 0.999), (0.99, 0.99))  # The default, and the heavy momentum that suits PINNs.
 
 
 def measured(clock, **settings):
