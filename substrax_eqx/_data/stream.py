@@ -50,6 +50,7 @@ class Stream:
         self._generators = loaders.generators_of(loader)
         self._generator_states: list[Any] = []
         self._iterator: Iterator[Any] | None = None
+        self._restored_epoch: int | None = None
         # Taken before `iter`, which may move a loader's own state on.
         loader_state = copy.deepcopy(loaders.get_state(loader))
         self._open(0)
@@ -132,6 +133,7 @@ class Stream:
 
     def _go_on(self, iterator: Iterator[Any], mark: Bookmark) -> None:
         self._iterator, self._ahead, self._last = iterator, None, None
+        self._restored_epoch = mark.epoch if mark.served else None
         self._position, self._epoch, self._served = mark.position, mark.epoch, mark.served
         self._opening, self._last_digest = mark.opening_digest, mark.last_digest
 
@@ -203,5 +205,10 @@ class Stream:
         if not isinstance(self.loader, list | tuple):
             arrays = [array.copy() for array in arrays]
         if next(self._iterator, _END) is not _END:
+            if self._epoch == self._restored_epoch:
+                raise SetupError(
+                    f"{_ROLE} did not continue its epoch when it was given its state back. Put its "
+                    "position into that state, or remove its state methods so that it is replayed."
+                )
             raise loaders.wrong_length(_ROLE, self.length, f"more than {self.length}")
         return form, arrays

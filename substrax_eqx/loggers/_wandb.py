@@ -33,6 +33,9 @@ class WandB:
         if info.run_dir is not None:
             options |= {"name": info.run_dir.name, "dir": str(info.run_dir)}
         self.run = self._client.init(**options | self._options)
+        self._last = 0
+        if self.run.disabled:
+            return
         for config in (dict(info.settings), self._options.get("config") or {}):
             self.run.config.update(config, allow_val_change=True)
         files = Path(self.run.dir)
@@ -45,12 +48,10 @@ class WandB:
             self._last = self.run.step - 1
         elif self._journal.exists():
             self._last = max(map(int, self._journal.read_text().split()), default=0)
-        else:
-            self._last = 0
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if step > self._last:
-            if self.run.offline:
+            if self.run.offline and not self.run.disabled:
                 with self._journal.open("a") as journal:
                     journal.write(f"\n{step}")
             self.run.log(dict(metrics), step=step, commit=True)

@@ -140,6 +140,16 @@ def test_a_loader_that_gives_another_order_is_warned_of(make, tmp_path):
         assert setup(make(2), run_dir=tmp_path, resume=True).train().step == 28
 
 
+def test_a_state_that_lacks_the_position_is_named(tmp_path):
+    class Forgetful(WithState):
+        def state_dict(self):
+            return self.state | {"at": 0}
+
+    setup(Forgetful(), run_dir=tmp_path).train(until=11)
+    with pytest.raises(sx.SetupError, match="did not continue its epoch"):
+        setup(Forgetful(), run_dir=tmp_path, resume=True).train()
+
+
 def test_a_hidden_generator_cannot_go_back_and_says_so():
     earlier = setup(Hidden()).train(until=11)
     earlier.train()
