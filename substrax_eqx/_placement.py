@@ -38,6 +38,8 @@ class Placement:
         if (chosen := mesh or own) is None:
             is_elsewhere = placed and placed[0].devices() != set(cls().devices)
             return cls(replicated=placed[0].sharding if is_elsewhere else None)
+        if 1 < len({device.process_index for device in chosen.devices.flat}) < jax.process_count():
+            raise SetupError("A mesh must hold devices of every process, or of one alone.")
         # Unless mesh= asks for it, an axis that the model is split over does not split batches.
         axis = "data" if "data" in chosen.axis_names else mesh and chosen.axis_names[0]
         # An ordinary `vmap` over a sharded batch fails on Explicit axes, and works on Auto ones.

@@ -221,11 +221,14 @@ def a_sweep(folder):
 
 @scenario
 def without_a_mesh_each_trains_alone(folder):
-    me = jax.process_index()
-    run_dir = folder / str(me)
-    for step in range(me + 1):  # Not as many saves in the two.
-        sx.setup(Wide(), batches(), seed=me, run_dir=run_dir, resume=True).train(until=step + 1)
-    assert sx.load(Wide(), run_dir).step == me + 1
+    setup = functools.partial(sx.setup, Wide(), batches())
+    if jax.process_index() == 0:
+        setup(run_dir=folder).train(until=3)
+    else:
+        with pytest.raises(sx.SetupError, match="only from process 0"):
+            setup(run_dir=folder)
+    multihost_utils.sync_global_devices("saved")
+    assert eqx.tree_equal(sx.load(Wide(), folder).params, setup().train(until=3).params)
 
 
 def main(process, port, folder, *only):
@@ -243,6 +246,7 @@ def main(process, port, folder, *only):
     )
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
     for name in only or SCENARIOS:
         print("Running", name, flush=True)
         faulthandler.dump_traceback_later(float(os.environ.get("HANG_SECONDS", 120)), exit=True)
