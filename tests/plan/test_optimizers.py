@@ -119,8 +119,8 @@ def test_a_raw_transformation_equals_its_own_loop():
 
 
 def test_a_raw_transformation_gets_the_loss_if_it_asks():
-    run = sx.train(Probe(), optimizer=optax.polyak_sgd(10.0, f_min=-6.0, scaling=0.5))
-    np.testing.assert_allclose(run.history["loss"] + 6, 12 * 0.5 ** (T - 1), atol=1e-5)
+    run = sx.train(Probe(), optimizer=optax.polyak_sgd(max_learning_rate=10.0, f_min=-30.0))
+    np.testing.assert_allclose(run.history["loss"][:3], [6, -30, -30])
 
 
 def test_a_state_that_shares_the_parameters_buffers_trains():

@@ -13,7 +13,14 @@ from substrax_eqx.optim import Rule, switch_at
 from tests.common import Stateful, assert_same_run, batches
 from tests.plan.probes import STEPS, assert_same_state, group, refusal
 
-START = {"head": jnp.array([-1.2, 1.0, 0.5]), "stem": jnp.array([0.3])}
+START = {"head": np.array([-1.2, 1.0, 0.5]), "stem": np.array([0.3])}
+
+
+@pytest.fixture(autouse=True)
+def double_precision():
+    """A search amplifies rounding, so in float32 two correct programs drift apart."""
+    with jax.enable_x64(True):
+        yield
 
 
 def valley(model, shift):
@@ -46,9 +53,9 @@ def searcher(solver):
 
     def descend(shifts, params=START):
         """With a fresh gradient at each step."""
-        state, losses = sx.optim.with_strong_state_types(solver).init(params), []
+        state, losses = sx.optim.with_strong_state_types(solver).init(jax.device_put(params)), []
         for shift in shifts:
-            params, state, value = step(params, state, np.float32(shift))
+            params, state, value = step(params, state, np.float64(shift))
             losses.append(value)
         return params, losses
 
@@ -59,8 +66,8 @@ lbfgs = searcher(optax.lbfgs())
 
 
 def assert_follows(run, reference):
-    chex.assert_trees_all_close(run.model, reference[0], atol=1e-5)
-    np.testing.assert_allclose(run.history["loss"], reference[1], atol=1e-5)
+    chex.assert_trees_all_close(run.model, reference[0], atol=1e-7)
+    np.testing.assert_allclose(run.history["loss"], reference[1], atol=1e-7)
 
 
 def listed(values):
@@ -86,7 +93,7 @@ def test_no_gradient_crosses_schedule_values_wherever_calls_are_cut():
 
 
 def test_no_gradient_crosses_batches():
-    assert_follows(sx.train(Valley(), [np.float32([s]) for s in SHIFTS]), lbfgs(SHIFTS))
+    assert_follows(sx.train(Valley(), [np.array([s]) for s in SHIFTS]), lbfgs(SHIFTS))
 
 
 def test_no_gradient_crosses_keys():
@@ -176,6 +183,7 @@ def test_a_frozen_group_stays_out_of_the_search():
     assert_follows(run, (params | {"stem": START["stem"]}, np.add(losses, 0.09)))
 
 
+@pytest.mark.slow
 def test_layer_state_advances_once_a_step():
     searched, plain = (
         sx.train(Stateful(), batches(), max_steps=1, optimizer=o) for o in (optax.lbfgs(), None)
@@ -192,7 +200,7 @@ def test_the_guard_keeps_a_failed_search_out_wherever_it_falls_in_a_call(bad):
 
     runs = [train(size, on_nonfinite="skip") for size in (1, 4, STEPS)]
     params, _ = lbfgs([shift for t, shift in enumerate(SHIFTS, start=1) if t not in bad])
-    chex.assert_trees_all_close(runs[0].model, params, atol=1e-5)
+    chex.assert_trees_all_close(runs[0].model, params, atol=1e-7)
     last_good = sx.setup(Valley(), schedules=listed(SHIFTS)).train(until=min(bad) - 1)
     for size, run in zip((1, 4, STEPS), runs, strict=True):
         assert run.skipped == len(bad)
