@@ -6,6 +6,8 @@ import importlib.util
 import warnings
 from typing import Literal
 
+import jax
+
 from .._data.array_loader import is_whole_number
 from .._errors import CheckpointError, SetupError, differences, import_extra
 from .._experiment.describe import graph_constants
@@ -29,6 +31,12 @@ def open_directory(plan: Plan, fresh: Snapshot) -> tuple[Plan, Snapshot]:
     if importlib.util.find_spec("orbax") is None:  # Imported later, off the training thread.
         import_extra("orbax.checkpoint", "checkpoint")
     directory, placement = RunDirectory(plan.directory), plan.task.placement
+    if not placement.spans_processes and jax.process_index() > 0:
+        raise SetupError(
+            f"Process {jax.process_index()} trains alone, and under jax.distributed Orbax saves "
+            "such a run only from process 0. Pass mesh='all' for one run in all processes, or "
+            "start separate runs without jax.distributed."
+        )
     with contextlib.ExitStack() as stack:
         with placement.together():
             if placement.writes:
