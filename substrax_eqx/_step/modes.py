@@ -155,11 +155,11 @@ class LineSearch(Mode):
 
 def _moves_after_search(state: Any) -> bool:
     """Whether a chain goes on after a line search, which makes its stored gradient stale."""
-    chains = (chain for _, chain in nodes(state, tuple))
-    return any(
-        (type(chain) is tuple and has_line_search(chain[:-1])) or _moves_after_search(list(chain))
-        for chain in chains
-    )
+    for _, node in nodes(state, tuple):
+        leading = node[:-1]  # A chain's state is a plain tuple, and any other a named one.
+        if (type(node) is tuple and has_line_search(leading)) or _moves_after_search(list(node)):
+            return True
+    return False
 
 
 class Manual(Mode):

@@ -111,6 +111,8 @@ def mixture(rows: int) -> np.ndarray:
 
 def data(experiment: GAN) -> sx.ArrayLoader:
     """Each batch holds the real points of all the critic's updates in one step."""
+    if experiment.batch_size % PACK:
+        raise sx.SetupError(f"batch_size must be a multiple of {PACK}.")
     rows = experiment.critic_steps * experiment.batch_size
     return sx.ArrayLoader(mixture(100 * rows), rows, shuffle=True)
 

@@ -63,8 +63,9 @@ class Helmholtz(sx.Experiment):
             return laplacian(model, point) + model(point) - source(point)
 
         points = grid(self.side)
-        equation = (jax.vmap(residual)(points) ** 2).mean()
-        boundary = (jax.vmap(model)(points[np.isin(points, (0, 1)).any(axis=1)]) ** 2).mean()
+        edge = points[np.isin(points, (0, 1)).any(axis=1)]
+        equation = (jax.vmap(residual)(jnp.asarray(points)) ** 2).mean()
+        boundary = (jax.vmap(model)(jnp.asarray(edge)) ** 2).mean()
         return equation + self.boundary_weight * boundary
 
     def metrics(self, model: eqx.nn.Sequential, batch: Array) -> dict[str, Array]:
