@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import re
 import reprlib
+from pathlib import PurePath
 from typing import Any
 
 import equinox as eqx
@@ -26,6 +27,8 @@ def shown(value: Any) -> str:
     value = value if array is None else array.item()
     if isinstance(value, float):
         return f"{value:g}"
+    if isinstance(value, PurePath):
+        return str(value)
     return getattr(value, "__name__", None) or " ".join(reprlib.repr(value).split())
 
 

@@ -1,5 +1,6 @@
 """Calling the schedules, and turning their values into the program's tables."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays import as_array
 from .._errors import SetupError
 from .._plan.bindings import Binding
 from .._plan.plan import Plan
@@ -108,5 +110,15 @@ def _curve_of(binding: Binding, total: int) -> Callable[[int], Any]:
         return lambda t: binding.constant
     if binding.counts_from_zero:
         return _OptaxCurve(curve, total)
-    # An array is copied at once, in case the schedule refills it for the next step.
-    return (lambda t: np.array(curve(t))) if binding.type.shape else curve
+
+    def copying(t: int) -> Any:
+        """An array is copied at once, in case the schedule refills it for the next step."""
+        value = curve(t)
+        return value if type(value) is float else _copied(value)
+
+    return copying
+
+
+def _copied(value: Any) -> Any:
+    array = as_array(value)
+    return copy.deepcopy(value) if array is None else np.array(array)

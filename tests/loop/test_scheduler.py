@@ -107,6 +107,16 @@ def test_ints_bools_and_arrays_take_the_fields_type():
     assert (run.experiment.count, run.experiment.flag) == (4, False)
 
 
+def test_a_scalar_that_a_schedule_refills_is_read_at_each_step():
+    buffer = np.zeros(())
+
+    def refilled(t):
+        buffer[...] = t
+        return buffer
+
+    np.testing.assert_array_equal(seen(refilled, steps_per_call=STEPS), T)
+
+
 def test_no_kind_of_value_and_no_change_of_schedule_compiles():
     sx.train(Probe(), schedules={"weight": 2.0})
     kinds = [float, int, np.float64, np.int8, np.array, jnp.float32, jnp.bfloat16, jnp.asarray]
