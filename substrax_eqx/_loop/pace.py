@@ -3,7 +3,7 @@
 from .._plan.plan import Plan
 
 # On CPU each call maps its scratch memory anew, which can cost half a step, so calls are long.
-_ROUND_SECONDS = 0.4
+_ROUND_SECONDS = 0.8
 # Nothing hides the staging of the first round after a pause, so that is kept short.
 _STAGING_SECONDS = 0.02
 _ROUND_BYTES = 16 << 20

@@ -103,12 +103,25 @@ def _opts_out(equation: core.JaxprEqn) -> bool:
 def for_cpu(equation: core.JaxprEqn) -> Callable[..., Array] | None:
     if equation.primitive.name == _CONVOLUTION:
         return functools.partial(_channels_last, equation)
+    if equation.primitive.name == "dot_general" and _may_be_rearranged(equation):
+        (contracted, _), (batched, _) = equation.params["dimension_numbers"]
+        left, right = _types(equation.invars)
+        if not batched and len(contracted) > 1:
+            return functools.partial(_summed_over_rows, equation)
+        if not batched and len(contracted) == 1 and left.ndim == 2 < right.ndim:
+            return functools.partial(_features_last, equation)
     if equation.primitive.name == "reduce_sum":
         (operand,), axes = _types(equation.invars), tuple(equation.params["axes"])
         terms = math.prod(operand.shape[axis] for axis in axes)
         if 0 < terms <= _FEW_TERMS and operand.size > terms and operand.dtype.itemsize >= 4:
             return functools.partial(_added_one_by_one, axes)
     return None
+
+
+def _may_be_rearranged(product: core.JaxprEqn) -> bool:
+    """Unless it names a sharding for its result, or a precision for one of its operands."""
+    is_even = product.params["precision"] in (None, *((p, p) for p in lax.Precision))
+    return is_even and product.params["out_sharding"] is None
 
 
 def _channels_last(equation: core.JaxprEqn, images: Array, kernel: Array) -> Array:
@@ -123,6 +136,28 @@ def _channels_last(equation: core.JaxprEqn, images: Array, kernel: Array) -> Arr
         **equation.params | {"dimension_numbers": numbers},
     )
     return jnp.moveaxis(convolved, layout, result)
+
+
+def _features_last(equation: core.JaxprEqn, weight: Array, inputs: Array) -> Array:
+    """`weight @ x` under two `vmap`s puts the features first, and then transposes them back."""
+    product = _product(equation, inputs, weight, equation.params["dimension_numbers"][0][::-1])
+    return jnp.moveaxis(product, -1, 0)
+
+
+def _summed_over_rows(equation: core.JaxprEqn, left: Array, right: Array) -> Array:
+    """Such a weight's gradient. XLA copies an operand to transpose it, unless it is a matrix."""
+
+    def rows(array: Array, axes: Sequence[int]) -> Array:
+        leading, count = jnp.moveaxis(array, axes, range(len(axes))), len(axes)
+        return leading.reshape(math.prod(leading.shape[:count]), math.prod(leading.shape[count:]))
+
+    matrices = map(rows, (left, right), equation.params["dimension_numbers"][0])
+    return _product(equation, *matrices, ((0,), (0,))).reshape(_types(equation.outvars)[0].shape)
+
+
+def _product(equation: core.JaxprEqn, left: Array, right: Array, contracted: Any) -> Array:
+    params = equation.params | {"dimension_numbers": (contracted, ((), ()))}
+    return equation.primitive.bind(left, right, **params)
 
 
 def _added_one_by_one(axes: tuple[int, ...], operand: Array) -> Array:

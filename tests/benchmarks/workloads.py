@@ -130,7 +130,7 @@ def main_sizes():
 
 
 def nearby_sizes():
-    """No default was chosen by looking at these."""
+    """A check that the defaults were not fitted to the main sizes."""
     return [
         mlp((12, 40, 40, 2), 24),
         mlp((600, 320, 320, 16), 96),

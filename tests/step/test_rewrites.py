@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from substrax_eqx._step.programs import equations
@@ -77,7 +77,72 @@ def test_convolutions(name):
     assert_channels_last(with_gradients(function), normal(*images), normal(*kernel))
 
 
-def test_inside_shard_map():
+def dot(left, right, **options):
+    return functools.partial(
+        lax.dot_general, dimension_numbers=((left, right), ((), ())), **options
+    )
+
+
+def tokenwise(function):
+    return jax.vmap(jax.vmap(function, (None, 0)), (None, 0))
+
+
+PRODUCTS = {
+    "a layer on each token": (tokenwise(lambda w, x: w @ x), (5, 3), (2, 4, 3)),
+    "the weight on the right": (tokenwise(lambda w, x: x @ w), (3, 5), (2, 4, 3)),
+    "square": (tokenwise(lambda w, x: w @ x), (3, 3), (3, 3, 3)),
+    "a middle axis": (dot((0,), (1,)), (3, 5), (2, 3, 4, 6)),
+    "crossed axes": (dot((2, 0), (0, 2)), (3, 2, 3, 4), (3, 5, 3)),
+    "to a scalar": (dot((0, 1), (1, 0)), (3, 4), (4, 3)),
+    "no rows": (tokenwise(lambda w, x: w @ x), (5, 3), (2, 0, 3)),
+    "no features": (tokenwise(lambda w, x: w @ x), (0, 3), (2, 4, 3)),
+    "a narrower result": (dot((1,), (2,), preferred_element_type=jnp.float16), (5, 3), (2, 4, 3)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(name):
+    function, *shapes = PRODUCTS[name]
+    function, arguments = with_gradients(function), [normal(*shape) for shape in shapes]
+    assert_unchanged(function, *arguments)
+    for equation in operations("dot_general", rewritten(function, for_cpu), *arguments):
+        (contracted, _), _ = equation.params["dimension_numbers"]
+        left, right = (variable.aval.ndim for variable in equation.invars)
+        assert not contracted or (len(contracted) == 1 and not left == 2 < right)
+
+
+def test_each_operand_keeps_its_precision_and_dtype():
+    precision = lax.Precision.HIGHEST, lax.Precision.DEFAULT
+    function = dot((1,), (2,), precision=precision, preferred_element_type=jnp.float32)
+    arguments = normal(5, 3), normal(2, 4, 3).astype(jnp.bfloat16)
+    assert_unchanged(function, *arguments)
+    (equation,) = operations("dot_general", rewritten(function, for_cpu), *arguments)
+    asked = zip(equation.invars, equation.params["precision"], strict=True)
+    assert {v.aval.dtype.name: p for v, p in asked} == dict(
+        zip(["float32", "bfloat16"], precision, strict=True)
+    )
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(None, "data"), P(None, None, "data")])
+def test_products_on_explicit_axes(spec):
+    def layer(weight, tokens):
+        return jnp.einsum("oi,bti->obt", weight, tokens, out_sharding=P() if spec[-1] else None)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(AxisType.Explicit,))):
+        weight, tokens = jax.device_put((normal(5, 8), normal(4, 12, 8)), (P(), spec))
+        assert_unchanged(with_gradients(layer), weight, tokens)
+        assert_unchanged(
+            with_gradients(tokenwise(jnp.dot)), weight, jax.device_put(tokens, P("data"))
+        )
+
+
+def test_products_inside_shard_map():
+    mesh, layer = Mesh(jax.devices(), "data"), tokenwise(lambda w, x: w @ x)
+    sharded = jax.shard_map(layer, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    assert_unchanged(with_gradients(sharded), normal(5, 3), normal(8, 2, 3))
+
+
+def test_convolutions_inside_shard_map():
     @jax.shard_map(mesh=Mesh(jax.devices(), "data"), in_specs=(P("data"), P()), out_specs=P("data"))
     def sharded(images, kernel):
         return conv((1, 2))(images, kernel).sum(1)
