@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import SetupError
+from .._errors import SetupError, warn
 from . import loaders
 from .batches import Form, flatten_batch
 
@@ -109,11 +108,10 @@ class Stream:
         """Goes to `position`, from a bookmark at or before it."""
         is_on_the_way = self._iterator is not None and mark.position <= self._position <= position
         if not (is_on_the_way or self._put_back(mark)):
-            warnings.warn(
+            warn(
                 f"{_ROLE} did not repeat its order when it was put back to batch {mark.position}, "
                 "so this run will not equal an uninterrupted one. Give it a seed, or set_epoch, or "
-                "get_state and set_state; or use sx.ArrayLoader.",
-                stacklevel=2,
+                "get_state and set_state; or use sx.ArrayLoader."
             )
         self._skip_to(position)
 

@@ -1,12 +1,12 @@
 """Sending the history to loggers, none of which can end the run."""
 
 import collections
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._errors import warn
 from .._snapshot import Progress
 from ..loggers import Logger, RunInfo
 
@@ -54,8 +54,6 @@ class Log:
             if id(logger) not in self._warned:
                 self._warned.add(id(logger))
                 name = type(logger).__name__
-                warnings.warn(
-                    f"{name}.{method} failed, and training goes on: {error!r}", stacklevel=2
-                )
+                warn(f"{name}.{method} failed, and training goes on: {error!r}")
             return False
         return True

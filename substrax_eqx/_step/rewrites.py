@@ -151,8 +151,8 @@ def _summed_over_rows(equation: core.JaxprEqn, left: Array, right: Array) -> Arr
         leading, count = jnp.moveaxis(array, axes, range(len(axes))), len(axes)
         return leading.reshape(math.prod(leading.shape[:count]), math.prod(leading.shape[count:]))
 
-    matrices = map(rows, (left, right), equation.params["dimension_numbers"][0])
-    return _product(equation, *matrices, ((0,), (0,))).reshape(_types(equation.outvars)[0].shape)
+    left, right = map(rows, (left, right), equation.params["dimension_numbers"][0])
+    return _product(equation, left, right, ((0,), (0,))).reshape(_types(equation.outvars)[0].shape)
 
 
 def _product(equation: core.JaxprEqn, left: Array, right: Array, contracted: Any) -> Array:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import jax
 
 from .._arrays import Skeleton, total_bytes
 from .._data.stream import Bookmark
-from .._errors import CheckpointError, SetupError, differences
+from .._errors import CheckpointError, SetupError, differences, warn
 from .._history import History
 from .._placement import Placement
 from .._snapshot import Progress, Snapshot, Stall, Standing
@@ -151,10 +150,9 @@ class Checkpoint:
             raise CheckpointError(f"{directory.path} has no whole checkpoint: {reasons}.")
         for step, problem in problems.items():
             if step > found.step:
-                warnings.warn(
+                warn(
                     f"The checkpoint of step {step} is damaged: {problem}. "
-                    f"Using that of step {found.step}.",
-                    stacklevel=2,
+                    f"Using that of step {found.step}."
                 )
         return found
 
@@ -174,7 +172,7 @@ class Checkpoint:
         del templates["frozen"]
         arrays = {"optimizer": []} | self._arrays(folder, self.record["arrays"], templates, task)
         for damage in self.lost_history:
-            warnings.warn(f"{damage}. The run goes on without that series.", stacklevel=2)
+            warn(f"{damage}. The run goes on without that series.")
         bookmark = None
         if (path := folder / _bookmark_name(placement)).exists():
             bookmark = Bookmark(
@@ -206,7 +204,7 @@ class Checkpoint:
                 stored = self.record["frozen_crc32"]
                 if stored is None or stored != checksum(given):
                     raise DamageError(f"{problem} Pass a model that holds the same.") from None
-                warnings.warn(f"{problem} Using the model's, which are the same.", stacklevel=2)
+                warn(f"{problem} Using the model's, which are the same.")
                 return False
             index = sealed.read_json(folder / _FROZEN_INDEX)
         templates = {"frozen": sections_of(task, like, None)["frozen"]}

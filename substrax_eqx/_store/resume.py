@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import importlib.util
-import warnings
 from typing import Literal
 
 import jax
 
 from .._data.array_loader import is_whole_number
-from .._errors import CheckpointError, SetupError, differences, import_extra
+from .._errors import CheckpointError, SetupError, differences, import_extra, warn
 from .._experiment.describe import graph_constants
 from .._experiment.experiment import Experiment
 from .._plan.description import choices, identity
@@ -97,7 +96,7 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
                 plan.task, fresh.state, optimizers
             )
         except DamageError as error:
-            warnings.warn(f"The best checkpoint is damaged: {error}.", stacklevel=2)
+            warn(f"The best checkpoint is damaged: {error}.")
     if best is not None and plan.task.placement.has_own_memory:
         best = best._replace(state=plan.task.placement.offloaded(best.state))
     # A field that no longer varies takes the value that it is given now.
