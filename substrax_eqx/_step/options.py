@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 # Below these, handing work to another thread costs more than the work.
@@ -16,6 +17,8 @@ def default_options(equations: Sequence[core.JaxprEqn], platform: str) -> dict[s
     if platform != "cpu":
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if not jax.config.values["jax_disable_most_optimizations"]:
+        options["xla_backend_optimization_level"] = 2  # Faster than 3, to compile and to run.
     has_small_products = all(_flops(equation) <= _SMALL_PRODUCT_FLOPS for equation in equations)
     if has_small_products and arithmetic(equations)[1] <= _SMALL_PROGRAM_BYTES:
         options["xla_cpu_multi_thread_eigen"] = False

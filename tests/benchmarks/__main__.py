@@ -3,6 +3,6 @@
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("compare", "interfaces", "startup", "durability", "pinn"):
+for name in sys.argv[1:] or ("compare", "interfaces", "startup", "adapter", "durability", "pinn"):
     print(f"# {name}\n", flush=True)
     importlib.import_module(f"tests.benchmarks.{name}").main()

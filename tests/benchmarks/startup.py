@@ -7,9 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import equinox as eqx
 import jax
-import optax
 
 import substrax_eqx as sx
 from substrax_eqx import optim
@@ -122,53 +120,6 @@ def growth():
     show("setup, per leaf", race({"100 leaves": set_up(50), "1,000 leaves": set_up(500)}, rounds=2))
 
 
-def adapter():
-    config = optim.OptimizerConfig(
-        optimizer_type="adamw",
-        learning_rate=1e-3,
-        weight_decay=0.01,
-        weight_decay_filter=optim.EXCLUDE_BIAS_AND_NORM_SCALE,
-        gradient_clip_norm=1.0,
-    )
-    builds = {}
-    for leaves, steps in ((10, 2000), (1000, 40)):
-        model = eqx.nn.MLP(32, 32, 32, leaves // 2 - 1, key=peers.KEY)
-        builds[f"{leaves:,} leaves"] = (
-            lambda model=model: optim.create_optimizer(model, config),
-            leaves,
-        )
-        show(f"update, {leaves:,} leaves", race(updates(model, config, steps), rounds=5))
-    show("create_optimizer, per leaf", race(builds))
-
-
-def updates(model, config, steps):
-    grads = eqx.filter(model, eqx.is_inexact_array)
-    mask = optim.mask_callable(config)
-    chain = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01, mask=mask)
-    )
-
-    def plain(model, state, grads):
-        updates, state = chain.update(grads, state, eqx.filter(model, eqx.is_inexact_array))
-        return eqx.apply_updates(model, updates), state
-
-    def loop(step, state):
-        step = eqx.filter_jit(step)
-
-        def run():
-            carry = model, state
-            for _ in range(steps):
-                carry = step(*carry, grads)
-
-        return run, steps
-
-    adapted = optim.create_optimizer(model, config)
-    return {
-        "plain optax": loop(plain, chain.init(grads)),
-        "adapter": loop(lambda model, optimizer, grads: optimizer.update(model, grads), adapted),
-    }
-
-
 def frozen():
     work = deep()
     entrants = {
@@ -192,7 +143,6 @@ def main():
     first_steps()
     second_train()
     growth()
-    adapter()
     frozen()
     memory()
 
