@@ -67,10 +67,8 @@ class Member:
         return Snapshot(self._engine.keep(self._index), self.progress)
 
     def _stashed(self) -> Snapshot:
-        if (
-            self.progress.step == self.plan.horizon.total
-        ):  # No launch follows, so nothing is copied.
-            return self.snapshot()
+        if self.progress.step == self.plan.horizon.total:
+            return self.snapshot()  # No launch follows, so nothing is copied.
         return Snapshot(self._engine.stash(self._index), self.progress)
 
     def stop(self, reason: StopReason) -> None:
@@ -82,7 +80,11 @@ class Member:
     def save(self, what: Due = Due.LATEST) -> None:
         if what and self.plan.directory is not None:
             self.log()  # A resume logs only what follows its checkpoint.
-            self.saver.save((self.result or self._stashed()) if what is Due.LATEST else None)
+            self.saver.save((self.result or self._to_save()) if what is Due.LATEST else None)
+
+    def _to_save(self) -> Snapshot:
+        state = self.saver.buffered(self._engine.view(self._index))
+        return self._stashed() if state is None else Snapshot(state, self.progress)
 
     def absorb(self, round_: Round, records: Records) -> None:
         """Takes a finished round into the history, up to the step where it diverged, if it did."""

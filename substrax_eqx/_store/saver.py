@@ -10,14 +10,18 @@ import platform
 import time
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
-from .._arrays import total_bytes
+from .._arrays import is_key, total_bytes
 from .._errors import SetupError
+from .._placement import copy_on_device
 from .._plan.description import choices, identity, settings_used
 from .._plan.plan import Plan
 from .._plan.report import report
 from .._snapshot import Progress, Snapshot
+from .._step.programs import DONATED_BYTES
+from .._step.state import TrainState
 from ..loggers import JSONLines, Logger, RunInfo
 from . import sealed
 from .checkpoint import CheckpointWriter
@@ -49,6 +53,9 @@ class NoSaver:
     def note_best(self, snapshot: Snapshot) -> None:
         pass
 
+    def buffered(self, state: TrainState) -> TrainState | None:
+        return None
+
     def save(self, latest: Snapshot | None) -> None:
         pass
 
@@ -77,6 +84,9 @@ class Saver(NoSaver):
         self._job: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._job.set_result(None)
         self._saved_at = self._rested_at = time.monotonic()
+        is_large = total_bytes(plan.training.carry_types.state) > DONATED_BYTES
+        self._needs_buffer = is_large and not self._placement.spans_processes
+        self._buffer: TrainState | None = None
 
     @contextlib.contextmanager
     def opened(self, progress: Progress) -> Iterator[Sequence[Logger]]:
@@ -132,9 +142,33 @@ class Saver(NoSaver):
         now = time.monotonic()
         if not self._job.done() or self.failure():
             return Due.NOTHING
-        if not self._plan.settings.checkpoint_every and now > self._saved_at + _PERIOD_SECONDS:
+        every = self._plan.settings.checkpoint_every
+        is_time = not every and now > self._saved_at + _PERIOD_SECONDS
+        if (every or is_time) and self._needs_buffer and self._buffer is None:
+            self._job = self._worker.submit(self._make_buffer)
+            return Due.NOTHING
+        if is_time:
             return Due.LATEST
         return Due.BEST if self._bests and now > self._rested_at else Due.NOTHING
+
+    def _make_buffer(self) -> None:
+        """The first write to fresh memory costs several times a copy, so the loop is spared it."""
+        self._buffer = jax.tree.map(
+            lambda like: like if is_key(like) else np.ones(like.shape, like.dtype),
+            self._plan.training.carry_types.state,
+        )
+
+    def buffered(self, state: TrainState) -> TrainState | None:
+        """A copy for the next `save` alone, if there is a buffer for one."""
+
+        def copied(array: jax.Array, buffer: np.ndarray) -> jax.Array | np.ndarray:
+            if is_key(array):
+                return copy_on_device(array)
+            np.copyto(buffer, array)
+            return buffer
+
+        self.wait()
+        return self._buffer and jax.tree.map(copied, state, self._buffer)
 
     def note_best(self, snapshot: Snapshot) -> None:
         if total_bytes(snapshot.state) * len(self._bests) > _WAITING_BYTES:

@@ -1,13 +1,16 @@
 import math
 import shutil
+import time
 
 import chex
 import numpy as np
+import optax
 import pytest
 
 import substrax_eqx as sx
 from substrax_eqx._store import saver
-from tests.common import Regression, batches
+from tests.common import Regression, assert_same_run, batches
+from tests.scale.experiments import Wide
 from tests.store import scenarios
 from tests.store.helpers import Scripted, flip_bit, plain, saved_steps, scripted
 
@@ -34,10 +37,25 @@ def test_without_validation_the_newest_are_kept(tmp_path):
     assert saved_steps(tmp_path) == [6, 8]
 
 
-def test_by_default_time_brings_a_save(tmp_path, monkeypatch):
+@pytest.mark.parametrize("experiment", [Regression, Wide])
+def test_by_default_time_brings_a_save(experiment, tmp_path, monkeypatch):
     monkeypatch.setattr(saver, "_PERIOD_SECONDS", 0)
-    plain(run_dir=tmp_path, steps_per_call=4).train()
+    unhurried = sx.every(1, lambda run: time.sleep(0.05))
+    plain(experiment(), run_dir=tmp_path, callbacks=[unhurried]).train()
     assert saved_steps(tmp_path)[0] < 8
+
+
+@pytest.mark.parametrize("layout", [{}, {"mesh": "all", "fsdp": True}], ids=["one device", "fsdp"])
+def test_large_checkpoints_share_a_buffer_and_keep_their_own_steps(layout, tmp_path):
+    noisy = optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.adam(0.01))  # It holds a key.
+    settings = {"optimizer": noisy, "max_steps": 4, **layout}
+    whole = sx.train(Wide(), batches(), run_dir=tmp_path, checkpoint_every=1, keep=4, **settings)
+    start = sx.setup(Wide(), batches(), **settings)
+    for step in (1, 2, 3):
+        expected = start.train(until=step).params
+        chex.assert_trees_all_equal(sx.load(Wide(), tmp_path, step).params, expected)
+    shutil.rmtree(tmp_path / "checkpoints" / "4")
+    assert_same_run(sx.train(Wide(), batches(), run_dir=tmp_path, resume=True, **settings), whole)
 
 
 def test_the_best_outlives_the_history_that_ranked_it(saved, tmp_path):
