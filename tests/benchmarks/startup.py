@@ -15,11 +15,10 @@ from tests.benchmarks import peers, workloads
 from tests.benchmarks.timing import race, seconds, show
 
 
-def in_new_process(call, repeats=1):
-    """The median of the number that `call`, an expression in this module, gives."""
+def in_new_process(call):
+    """The number that `call`, an expression in this module, gives."""
     code = f"from tests.benchmarks.startup import *; print({call})"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(repeats))
-    return statistics.median(map(float, runs))
+    return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def peak_mib():
@@ -81,9 +80,9 @@ def import_cost():
 
 def first_steps():
     for index, work in enumerate(workloads.main_sizes()):
-        ours, theirs = (
-            in_new_process(f"first_step({peer!r}, {index})", 3) for peer in ("substrax", "examples")
-        )
+        calls = [f"first_step({peer!r}, {index})" for peer in ("substrax", "examples")]
+        times = [list(map(in_new_process, calls)) for _ in range(5)]
+        ours, theirs = map(statistics.median, zip(*times, strict=True))
         print(f"First step, {work.name}: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f}x")
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (in_new_process(f"first_step('substrax', 3, {cache!r})") for _ in range(2))
