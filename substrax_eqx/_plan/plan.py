@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import PyTree
 
 from .._data.feeds import ArrayFeed, Feed, open_feed
 from .._errors import SetupError
@@ -77,12 +77,7 @@ def check_experiment(experiment: Any) -> None:
 
 def root_keys(seed: int) -> Iterable[jax.Array]:
     """The key of `build_model`, and the one that every hook's key derives from."""
-    return _split_seed(np.uint32(seed))
-
-
-@jax.jit  # One small program compiles sooner than three.
-def _split_seed(seed: ArrayLike) -> tuple[jax.Array, ...]:
-    return tuple(jax.random.split(jax.random.key(seed)))
+    return jax.random.split(jax.random.key(np.uint32(seed)))
 
 
 def make_plan(

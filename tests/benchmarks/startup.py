@@ -1,5 +1,6 @@
 """What comes before the steady state, and how time and memory grow with the job."""
 
+import compileall
 import re
 import statistics
 import subprocess
@@ -70,6 +71,7 @@ def frozen_memory(layers):
 
 
 def import_cost():
+    compileall.compile_dir(Path(sx.__file__).parent, quiet=1)  # As an installer does.
     code = (
         "import time, jax, equinox, optax; started = time.perf_counter(); import substrax_eqx; "
         "print(time.perf_counter() - started)"
