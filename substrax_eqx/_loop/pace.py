@@ -6,6 +6,8 @@ from .._plan.plan import Plan
 _ROUND_SECONDS = 0.8
 # Nothing hides the staging of the first round after a pause, so that is kept short.
 _STAGING_SECONDS = 0.02
+# Where pauses are far apart, a round may be this share of the way, which evens out a bursty loader.
+_SHARE_OF_INTERVAL = 1 / 32
 _ROUND_BYTES = 16 << 20
 
 
@@ -19,9 +21,10 @@ class Pace:
 
     def steps(self) -> int:
         plan = self._plan
+        share = _SHARE_OF_INTERVAL * plan.horizon.pause_after(0)
         adaptive = min(
-            _ROUND_SECONDS / max(self.step_seconds, 1e-9),
-            _STAGING_SECONDS / max(self._staging_seconds, 1e-9),
+            _ROUND_SECONDS / max(self.step_seconds, self._staging_seconds, 1e-9),
+            max(share, _STAGING_SECONDS / max(self._staging_seconds, 1e-9)),
             _ROUND_BYTES / max(plan.feed.staged_bytes * plan.horizon.accum, 1),
         )
         return min(plan.settings.steps_per_call or max(1, int(adaptive)), plan.training.table_steps)

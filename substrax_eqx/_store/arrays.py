@@ -34,8 +34,15 @@ def _checkpointer(placement: Placement) -> tuple[Any, Any]:
         me = jax.process_index()
         alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
         options = {"multiprocessing_options": alone}
+    types = orbax.type_handlers
+    registry = types.create_type_handler_registry(
+        (np.ndarray, types.NumpyHandler(deepcopy_host_arrays=False)),  # Nothing else writes them.
+        (jax.Array, types.ArrayHandler()),
+    )
     # With OCDBT, Orbax takes the path for a pattern, and under `run[1]` saves nothing readable.
-    handler = orbax.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False, **options)
+    handler = orbax.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_compression=False, type_handler_registry=registry, **options
+    )
     return orbax, orbax.Checkpointer(handler, **options)
 
 

@@ -49,8 +49,8 @@ class Helmholtz(sx.Experiment):
     """Collocation points along each axis."""
     boundary_weight: sx.Device[float] = 1000.0
     learning_rate: float = 2e-2
-    adam_steps: int = 500
-    max_steps: int = 2500
+    adam_steps: int = 300
+    max_steps: int = 1400
 
     def build_model(self, key: PRNGKeyArray) -> eqx.nn.Sequential:
         centred = eqx.nn.Lambda(lambda point: 2 * point - 1)

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import numpy as np
 
 import substrax_eqx as sx
+from substrax_eqx._loop.member import Member
+from substrax_eqx._store.saver import Due
 from tests.benchmarks import peers, workloads
 from tests.benchmarks.timing import seconds
 
@@ -59,19 +62,26 @@ class Clock(list):
 
 def large_save():
     work, clock = workloads.mlp((2048,) * 11, batch_size=8, batches=4), Clock()
-    with tempfile.TemporaryDirectory() as folder:
+    save, blocked = Member.save, []
+
+    def timed_save(member, what=Due.LATEST):
+        taken = seconds(lambda: save(member, what))
+        if what and member.result is None:
+            blocked.append(taken)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Member, "save", timed_save):
         settings = {"run_dir": folder, "checkpoint_every": 40, "loggers": [clock], "log_every": 1}
         sx.train(
             peers.experiment_for(work)(),
             peers.array_loader(work),
-            max_steps=170,
+            max_steps=190,
             steps_per_call=1,
             **settings,
         )
     gaps = np.diff(clock)
-    usual = np.median(gaps)
-    blocked = [gaps[step - 2 : step + 1].max() - usual for step in range(40, 170, 40)]
-    print(f"Saves of 500 MB hold the loop for {np.round(blocked, 2)} s")
+    lost = [(gaps[step - 2 : step + 18] - np.median(gaps)).sum() for step in range(40, 190, 40)]
+    print(f"Saves of 500 MB block the loop for {np.round(blocked, 2)} s")
+    print(f"With the writer's share of the cores, they cost {np.round(lost, 2)} s")
 
 
 def long_history():

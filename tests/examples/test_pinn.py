@@ -25,6 +25,6 @@ def test_it_reaches_a_relative_error_under_a_thousandth():
     error = np.linalg.norm(found - exact) / np.linalg.norm(exact)
     assert error < 1e-3
     assert run.history["val/relative_error"][-1] == pytest.approx(error, rel=0.2)
-    assert run.history["device/boundary_weight"][[249, 499, -1]] == pytest.approx(
+    assert run.history["device/boundary_weight"][[149, 299, -1]] == pytest.approx(
         [1e3**0.5, 1e3, 1e3]
     )
