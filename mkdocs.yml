@@ -30,8 +30,10 @@ plugins:
             show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+extra_css: [tables.css]
+
 nav:
-  - index.md
+  - Overview: index.md
   - Manual:
       - experiments.md
       - training.md
