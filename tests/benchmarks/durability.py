@@ -17,7 +17,7 @@ from tests.benchmarks.timing import seconds
 
 
 def always_improving(saves):
-    """Seconds for a run whose every 15 ms epoch is a new best, in a process without Orbax yet."""
+    """Seconds for a run whose every short epoch is a new best, in a process without Orbax yet."""
     work = workloads.mlp((8, 32, 32, 32, 1), 32, batches=1300)
 
     class Improving(peers.experiment_for(work)):
@@ -27,7 +27,7 @@ def always_improving(saves):
     settings = {
         "val": [(work.x[:256], work.y[:256])],
         "monitor": ("step", "max"),
-        "max_epochs": 650,
+        "max_epochs": 270,
     }
     with tempfile.TemporaryDirectory() as folder:
         settings["run_dir"] = folder if saves else None
@@ -39,12 +39,10 @@ def overhead():
         code = f"from tests.benchmarks.durability import *; print(always_improving({saves}))"
         return float(subprocess.check_output([sys.executable, "-c", code]))
 
-    times = [(timed(False), timed(True)) for _ in range(3)]
-    without, with_ = map(statistics.median, zip(*times, strict=True))
-    print(
-        f"Every epoch a new best: {with_:.1f} s with run_dir, {without:.1f} s without, "
-        f"{with_ / without:.2f}x"
-    )
+    pairs = [(timed(False), timed(True)) for _ in range(7)]
+    usual = statistics.median(without for without, _ in pairs)
+    ratio = statistics.median(with_ / without for without, with_ in pairs)
+    print(f"Every epoch a new best: {usual:.1f} s without run_dir, and {ratio:.2f}x that with it")
 
 
 class Clock(list):
