@@ -97,15 +97,18 @@ class Placement:
         sharding = like.sharding if self.mesh else None
         return self.put(np.array(value, like.dtype), sharding)
 
-    def offloaded(self, tree: PyTree) -> PyTree:
-        """Copies in host memory, which spare the device's. `restored` brings them back."""
+    def offloaded(self, tree: PyTree, into: PyTree = None) -> PyTree:
+        """Copies in host memory, new or that of `into`. `restored` brings them back."""
 
-        def copied(array: Array) -> Any:
+        def copied(array: Array, buffer: np.ndarray | None = None) -> Any:
             if is_key(array) or not _is_local(array):
                 return copy_on_device(array)
-            return np.array(array)
+            if buffer is None:
+                return np.array(array)
+            np.copyto(buffer, array)
+            return buffer
 
-        return jax.tree.map(copied, tree)
+        return jax.tree.map(copied, tree) if into is None else jax.tree.map(copied, tree, into)
 
     def restored(self, tree: PyTree, like: PyTree) -> PyTree:
         return jax.tree.map(

@@ -16,15 +16,15 @@ class Pace:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._share = _SHARE_OF_INTERVAL * plan.horizon.pause_after(0)
         self.step_seconds = _ROUND_SECONDS
         self._staging_seconds = 0.0
 
     def steps(self) -> int:
         plan = self._plan
-        share = _SHARE_OF_INTERVAL * plan.horizon.pause_after(0)
         adaptive = min(
             _ROUND_SECONDS / max(self.step_seconds, self._staging_seconds, 1e-9),
-            max(share, _STAGING_SECONDS / max(self._staging_seconds, 1e-9)),
+            max(self._share, _STAGING_SECONDS / max(self._staging_seconds, 1e-9)),
             _ROUND_BYTES / max(plan.feed.staged_bytes * plan.horizon.accum, 1),
         )
         return min(plan.settings.steps_per_call or max(1, int(adaptive)), plan.training.table_steps)

@@ -15,7 +15,6 @@ import numpy as np
 
 from .._arrays import is_key, total_bytes
 from .._errors import SetupError
-from .._placement import copy_on_device
 from .._plan.description import choices, identity, settings_used
 from .._plan.plan import Plan
 from .._plan.report import report
@@ -160,15 +159,8 @@ class Saver(NoSaver):
 
     def buffered(self, state: TrainState) -> TrainState | None:
         """A copy for the next `save` alone, if there is a buffer for one."""
-
-        def copied(array: jax.Array, buffer: np.ndarray) -> jax.Array | np.ndarray:
-            if is_key(array):
-                return copy_on_device(array)
-            np.copyto(buffer, array)
-            return buffer
-
         self.wait()
-        return self._buffer and jax.tree.map(copied, state, self._buffer)
+        return self._buffer and self._placement.offloaded(state, into=self._buffer)
 
     def note_best(self, snapshot: Snapshot) -> None:
         if total_bytes(snapshot.state) * len(self._bests) > _WAITING_BYTES:

@@ -1,8 +1,6 @@
 """What a run directory costs."""
 
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from unittest import mock
@@ -13,7 +11,7 @@ import substrax_eqx as sx
 from substrax_eqx._loop.member import Member
 from substrax_eqx._store.saver import Due
 from tests.benchmarks import peers, workloads
-from tests.benchmarks.timing import seconds
+from tests.benchmarks.timing import in_new_process, seconds
 
 
 def always_improving(saves):
@@ -36,8 +34,7 @@ def always_improving(saves):
 
 def overhead():
     def timed(saves):
-        code = f"from tests.benchmarks.durability import *; print(always_improving({saves}))"
-        return float(subprocess.check_output([sys.executable, "-c", code]))
+        return in_new_process("durability", f"always_improving({saves})")
 
     pairs = [(timed(False), timed(True)) for _ in range(7)]
     usual = statistics.median(without for without, _ in pairs)

@@ -13,13 +13,7 @@ import jax
 import substrax_eqx as sx
 from substrax_eqx import optim
 from tests.benchmarks import peers, workloads
-from tests.benchmarks.timing import race, seconds, show
-
-
-def in_new_process(call):
-    """The number that `call`, an expression in this module, gives."""
-    code = f"from tests.benchmarks.startup import *; print({call})"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
+from tests.benchmarks.timing import in_new_process, race, seconds, show
 
 
 def peak_mib():
@@ -83,11 +77,13 @@ def import_cost():
 def first_steps():
     for index, work in enumerate(workloads.main_sizes()):
         calls = [f"first_step({peer!r}, {index})" for peer in ("substrax", "examples")]
-        times = [list(map(in_new_process, calls)) for _ in range(5)]
+        times = [[in_new_process("startup", call) for call in calls] for _ in range(5)]
         ours, theirs = map(statistics.median, zip(*times, strict=True))
         print(f"First step, {work.name}: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f}x")
     with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (in_new_process(f"first_step('substrax', 3, {cache!r})") for _ in range(2))
+        cold, warm = (
+            in_new_process("startup", f"first_step('substrax', 3, {cache!r})") for _ in range(2)
+        )
     print(f"The same with JAX's persistent cache: {cold:.2f} s, then {warm:.2f} s")
 
 
@@ -128,12 +124,14 @@ def frozen():
         for name, layers in (("all trained", 0), ("95% frozen", 19))
     }
     show("21M parameters", race(entrants, rounds=3))
-    whole, part = (in_new_process(f"frozen_memory({layers})") for layers in (0, 19))
+    whole, part = (in_new_process("startup", f"frozen_memory({layers})") for layers in (0, 19))
     print(f"Peak memory: {whole:,.0f} MiB with all trained, {part:,.0f} MiB with 95% frozen")
 
 
 def memory():
-    ours, theirs = (in_new_process(f"peak_memory({peer!r})") for peer in ("substrax", "expert"))
+    ours, theirs = (
+        in_new_process("startup", f"peak_memory({peer!r})") for peer in ("substrax", "expert")
+    )
     print(
         f"Peak memory, 100M parameters: {ours:,.0f} MiB against {theirs:,.0f}, {ours / theirs:.2f}x"
     )

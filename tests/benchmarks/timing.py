@@ -1,6 +1,8 @@
 """Interleaved timing. The machine's speed drifts, so only times from one race are compared."""
 
 import statistics
+import subprocess
+import sys
 import time
 from typing import NamedTuple
 
@@ -21,6 +23,12 @@ def seconds(function):
     started = time.perf_counter()
     function()
     return time.perf_counter() - started
+
+
+def in_new_process(benchmark, call):
+    """The number that `call`, an expression in that benchmark's module, gives."""
+    code = f"from tests.benchmarks.{benchmark} import *; print({call})"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def race(entrants, rounds=7):

@@ -37,11 +37,16 @@ def test_without_validation_the_newest_are_kept(tmp_path):
     assert saved_steps(tmp_path) == [6, 8]
 
 
-@pytest.mark.parametrize("experiment", [Regression, Wide])
-def test_by_default_time_brings_a_save(experiment, tmp_path, monkeypatch):
+def test_by_default_time_brings_a_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "_PERIOD_SECONDS", 0)
+    plain(run_dir=tmp_path, steps_per_call=4).train()
+    assert saved_steps(tmp_path)[0] < 8
+
+
+def test_a_large_state_is_saved_on_time_once_its_buffer_is_ready(tmp_path, monkeypatch):
     monkeypatch.setattr(saver, "_PERIOD_SECONDS", 0)
     unhurried = sx.every(1, lambda run: time.sleep(0.05))
-    plain(experiment(), run_dir=tmp_path, callbacks=[unhurried]).train()
+    plain(Wide(), run_dir=tmp_path, callbacks=[unhurried]).train()
     assert saved_steps(tmp_path)[0] < 8
 
 
