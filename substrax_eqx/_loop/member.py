@@ -53,11 +53,17 @@ class Member:
                 done = self.progress.step - self._awaits_validation
                 info = RunInfo(done, report(plan), settings_used(plan), plan.directory, plan.run_id)
                 self._log = Log(loggers, settings.log_every, info)
+            outcome = "failed"
             try:
                 yield
+                if self.progress.stop_reason != "diverged":
+                    outcome = "interrupted" if self._signals.received else "finished"
+            except (KeyboardInterrupt, SystemExit):
+                outcome = "interrupted"
+                raise
             finally:
                 if self._log is not None:
-                    self._log.close()
+                    self._log.close(outcome)
 
     def log(self) -> None:
         if self._log is not None:
