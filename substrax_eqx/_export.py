@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from ._arrays import bits_of, from_bits
 from ._data.batches import Form, flatten_batch, in_jax_dtypes, own_batch
 from ._errors import SetupError, import_extra
+from ._files import local_path, write_atomically
 from ._snapshot import Snapshot
 from ._step.fused import EVALUATION_KEYS, keys_from
 from ._step.inference import infer, predictions
@@ -25,22 +26,39 @@ from .optim._leaves import plain_path
 Arrays: TypeAlias = list[Any]
 Forward: TypeAlias = Callable[[Arrays], PyTree]
 
+_PROGRAM_FILE = "forward.stablehlo"
+_WEIGHTS_FILE = "weights.safetensors"
+
+# An earlier export is known by the name of its function and by the metadata of its weights.
+_FUNCTION_NAME = "substrax_forward"
+_UNMARKED_FUNCTION_NAME = "hooks"  # Version 0.1 wrote this one, and weights without metadata.
+_METADATA = {"exported_by": "substrax_eqx"}
+
 
 def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: PyTree) -> None:
+    """Writes both files into the folder `path`, or if it fails leaves the earlier pair.
+
+    Raises:
+        SetupError: `path` is a URL or holds another tool's file of either name, or `forward`
+            cannot be exported.
+    """
+    folder = local_path(path, "The path of export")
     safetensors = import_extra("safetensors.numpy", "export")
     import_extra("flatbuffers", "export")
+    with task.placement.together():
+        if task.placement.writes:
+            _refuse_foreign_files(folder)
     state = snapshot.state._replace(optimizer=[])
     context = task.with_device_values(snapshot.progress.device_values)
     state, context = jax.tree.map(_on_one_device, (state, context))
-    pairs = zip(context.device, task.fields.types, strict=True)
-    device = [jnp.asarray(x.item()) if kind.weak_type and not x.ndim else x for x, kind in pairs]
-    context = context._replace(device=device)
+    context = context._replace(device=list(map(_as_declared, context.device, task.fields.types)))
 
     form, example = flatten_batch(batch)
     example, form = own_batch(form, example), in_jax_dtypes(form)
 
     def forward(arrays: Arrays) -> PyTree:
-        key, step = keys_from(context, EVALUATION_KEYS, 0, 1)[0], jnp.int32(snapshot.progress.step)
+        key = keys_from(context, EVALUATION_KEYS, 0, 1)[0]
+        step = jnp.int32(snapshot.progress.step)
         call = infer(task, state, context, form.batch(arrays), key, step)
         return _plain(predictions(task, call, None))
 
@@ -51,13 +69,58 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
     weights = {n: np.array(bits_of(x), order="C") for n, x in zip(names, arrays, strict=True)}
     if task.placement.writes:
-        folder = Path(path).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "forward.stablehlo").write_bytes(program)
-        safetensors.save_file(weights, folder / "weights.safetensors")
+        # The weights go first: unmarked ones are recognised only beside their own program.
+        stored = safetensors.save(weights, metadata=_METADATA)
+        write_atomically({folder / _WEIGHTS_FILE: stored, folder / _PROGRAM_FILE: program})
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    """Raises `SetupError` unless the files that would be replaced are an earlier export's."""
+    program = folder / _PROGRAM_FILE
+    weights = folder / _WEIGHTS_FILE
+    function_name = _function_name(program)
+    metadata = _metadata(weights)
+    is_unmarked_pair = function_name == _UNMARKED_FUNCTION_NAME and metadata == {}
+    is_ours = {
+        program: function_name in (_FUNCTION_NAME, _UNMARKED_FUNCTION_NAME),
+        weights: metadata == _METADATA or is_unmarked_pair,
+    }
+    for path in is_ours:
+        if path.is_symlink() or (path.exists() and not is_ours[path]):
+            raise SetupError(
+                f"{path} is not a file of an earlier export, and would be overwritten. Move it, "
+                "or export to another folder."
+            )
+
+
+def _function_name(program: Path) -> str | None:
+    """`None` unless the file is a serialized `jax.export` program."""
+    try:
+        return jax.export.deserialize(bytearray(program.read_bytes())).fun_name
+    except Exception:  # Arbitrary bytes can fail in any way.
+        return None
+
+
+def _metadata(weights: Path) -> dict[str, str] | None:
+    """`None` unless the file is in the safetensors format."""
+    safetensors = import_extra("safetensors", "export")
+    try:
+        with safetensors.safe_open(weights, "numpy") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return None
+
+
+def _as_declared(value: Array, declared: jax.ShapeDtypeStruct) -> Array:
+    """A Device value with its weak type back, so that it promotes as it does in training."""
+    if declared.weak_type and not value.ndim:
+        return jnp.asarray(value.item())
+    return value
 
 
 def _serialized(task: Task, forward: Forward, form: Form, example: Arrays) -> bytearray:
+    """`forward` as a `jax.export` program that takes a batch of any size."""
     traced, outputs = jax.make_jaxpr(forward, return_shape=True)(example)
     if calls_host(equations(traced.jaxpr)):
         raise SetupError(
@@ -85,7 +148,12 @@ def _serialized(task: Task, forward: Forward, form: Form, example: Arrays) -> by
     inputs = structure.unflatten(types[i] for i in order)
     # Autocast comes last, so that its rounding plays no part in the check of `_row_by_row`.
     jitted = task.around_hooks(program, portable=True)
-    return jax.export.export(jitted, platforms=platforms)(inputs).serialize()
+
+    def named(batch: PyTree) -> PyTree:
+        return jitted(batch)
+
+    named.__name__ = _FUNCTION_NAME
+    return jax.export.export(jax.jit(named), platforms=platforms)(inputs).serialize()
 
 
 def _batch_axes(example: Arrays, outputs: PyTree) -> list[int | None]:

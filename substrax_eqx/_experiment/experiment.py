@@ -13,6 +13,7 @@ import optax
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from .._errors import HostFieldError, SetupError, did_you_mean
+from .._secrets import redacted
 from ..optim import OptimizerConfig, ParamGroup, Rule
 from .checks import check_values
 from .markers import remember_local_names
@@ -77,6 +78,11 @@ class Experiment(eqx.Module, metaclass=_KeywordOnly):
 
     def __check_init__(self) -> None:
         check_values(self)
+
+    def __repr__(self) -> str:
+        """As Equinox prints any Module, but without secrets."""
+        clean = {name: redacted(value, name) for name, value in vars(self).items()}
+        return eqx.tree_pformat(with_values(self, clean))
 
     if not TYPE_CHECKING:
         # Methods stay plain methods, so `lax.scan(self.helper, ...)` never hashes a traced field.

@@ -5,15 +5,17 @@ import functools
 import re
 import types
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._arrays import as_array, bits_of
-from .._experiment.describe import graph_constants, shown
+from .._experiment.describe import graph_constants, publishable, shown, stable
 from .._experiment.experiment import Experiment
 from .._experiment.markers import Marker, fields_of, names_marked
+from .._secrets import HIDDEN, fingerprint, has_fingerprint, holds_a_secret, redacted
 from .._step.modes import named_optimizers
 from .bindings import Binding
 from .plan import Plan
@@ -36,7 +38,7 @@ def identity(plan: Plan) -> dict[str, str]:
             states = re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(optimizer)))
             kinds[" ".join(("the optimizer", *owner))] = ", ".join(states)
     settings = {name: str(getattr(plan.settings, name)) for name in ("seed", "accum")}
-    return graph_constants(plan.task.experiment) | kinds | settings
+    return graph_constants(plan.task.experiment, plan.run_id) | kinds | settings
 
 
 def choices(plan: Plan) -> dict[str, str]:
@@ -48,7 +50,8 @@ def choices(plan: Plan) -> dict[str, str]:
         "ema": str(plan.settings.ema),
     }
     for name in names_marked(type(experiment), Marker.DEVICE):
-        described[f"Device {name}"] = _contents(getattr(experiment, name))
+        text = _contents(getattr(experiment, name))
+        described[f"Device {name}"] = publishable(experiment, name, text, plan.run_id)
     for binding in plan.bindings:
         described[f"schedule {binding.key}"] = _schedule(binding)
     for owner, optimizer in _optimizers(plan).items():
@@ -60,6 +63,30 @@ def choices(plan: Plan) -> dict[str, str]:
         for name, group in recipe.active.items():
             fields = {**group.rule.fields, "ratio": group.ratio, "decayed": len(group.decayed)}
             described |= {".".join((*owner, name, k)): _contents(v) for k, v in fields.items()}
+    return described
+
+
+def in_todays_terms(stored: Mapping[str, str], experiment: Experiment, salt: str) -> dict[str, str]:
+    """A checkpoint's `identity` or `choices`, fit to compare with this run's and to be shown.
+
+    A field that is secret now may have been stored in the clear, or the other way round.
+    """
+    described = dict(stored)
+    for key, text in stored.items():
+        marker, _, name = key.partition(" ")
+        if marker not in ("GraphConst", "Device"):
+            continue
+        value = getattr(experiment, name, None)
+        whole = stable(value) if marker == "GraphConst" else _contents(value)
+        is_same = text == whole or (
+            has_fingerprint(text) and text.endswith(fingerprint(whole, salt))
+        )
+        if is_same and name in fields_of(type(experiment)):
+            described[key] = publishable(experiment, name, whole, salt)
+        elif not has_fingerprint(text) and (
+            holds_a_secret(value, name, experiment) or holds_a_secret(text, name)
+        ):
+            described[key] = HIDDEN
     return described
 
 
@@ -114,15 +141,18 @@ def _read_by(function: types.FunctionType) -> list[Any]:
 def settings_used(plan: Plan) -> dict[str, Any]:
     """Every setting that a field could give, and every field."""
 
-    def plain(value: Any) -> Any:
+    def plain(name: str, value: Any) -> Any:
+        if not isinstance(value, list | tuple) and holds_a_secret(value, name, experiment):
+            clean = redacted(value, name, experiment)
+            return clean if isinstance(clean, str) else shown(value, name, experiment)
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, int | str | None) or (isinstance(value, float) and np.isfinite(value)):
             return value
-        return str(value) if hasattr(value, "__fspath__") else shown(value)
+        return str(value) if hasattr(value, "__fspath__") else shown(value, name, experiment)
 
     experiment = plan.task.experiment
     fields = {name: getattr(experiment, name) for name in fields_of(type(experiment))}
     names = [name for name in FIELD_NAMES if name not in ("loggers", "callbacks")]
     settings = {name: getattr(plan.settings, name) for name in names}
     given = {name: value for name, value in settings.items() if name in plan.sources}
-    return {name: plain(value) for name, value in (settings | fields | given).items()}
+    return {name: plain(name, value) for name, value in (settings | fields | given).items()}

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from .._experiment.describe import shown
+from .._experiment.describe import shown, shown_field
 from .._experiment.markers import Marker, names_marked
 from .._step.task import Task
 from .bindings import Binding
@@ -21,7 +21,7 @@ _NOT_SHOWN = ("val", "model", "optimizer", "schedules", "loggers", "callbacks")
 
 def report(plan: Plan) -> str:
     source = "hook" if plan.settings.schedules is None else "keyword"
-    schedules = [[str(b.key), _reaches(b), _kind(b), source] for b in plan.bindings]
+    schedules = [[str(b.key), _reaches(b), _kind(b, plan), source] for b in plan.bindings]
     groups = [_group_row(site, plan) for site in plan.sites if site.path != site.owner]
     settings = [
         f"{_setting(plan, name)} ({origin})"
@@ -56,7 +56,7 @@ def field_lines(task: Task) -> Iterator[str]:
     experiment = task.experiment
     for marker in Marker:
         names = names_marked(type(experiment), marker)
-        yield _fact(marker.value, [f"{n}={shown(getattr(experiment, n))}" for n in names])
+        yield _fact(marker.value, [f"{n}={shown_field(experiment, n)}" for n in names])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int | None = None) -> str:
@@ -103,7 +103,9 @@ def _fact(label: str, items: Sequence[str]) -> str:
 
 
 def _setting(plan: Plan, name: str) -> str:
-    return name if name in _NOT_SHOWN else f"{name}={shown(getattr(plan.settings, name))}"
+    if name in _NOT_SHOWN:
+        return name
+    return f"{name}={shown(getattr(plan.settings, name), name, plan.task.experiment)}"
 
 
 def _name(site: Site) -> str:
@@ -119,9 +121,10 @@ def _reaches(binding: Binding) -> str:
     return f"opt: {', '.join(names)}" if len(names) <= 4 else f"opt: {len(names)} groups"
 
 
-def _kind(binding: Binding) -> str:
+def _kind(binding: Binding, plan: Plan) -> str:
     if binding.curve is None:
-        kind = f"constant {shown(binding.constant)}"
+        field = binding.key.name if binding.target.sites is None else None
+        kind = f"constant {shown(binding.constant, field, plan.task.experiment)}"
     else:
         kind = "varying (optax, t - 1)" if binding.counts_from_zero else "varying"
     return f"{kind}, on plateau" if binding.plateau else kind

@@ -16,6 +16,8 @@ from .._errors import SetupError, did_you_mean, warn
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import names_in_use
 from .._experiment.markers import Marker, fields_of, names_marked
+from .._files import local_path
+from .._secrets import redacted
 from ..loggers import Logger
 from ..optim import OptimizerConfig, Rule
 
@@ -73,7 +75,8 @@ class Settings:
         self._expect("mesh", is_mesh, "a jax.sharding.Mesh or 'all'")
         is_decay = isinstance(self.ema, numbers.Real) and 0 < float(self.ema) < 1
         self._expect("ema", self.ema is None or is_decay, "a decay between 0 and 1, such as 0.999")
-        self._expect("run_dir", isinstance(self.run_dir, str | os.PathLike | None), "a path")
+        if self.run_dir is not None:
+            local_path(self.run_dir, "run_dir")
         self._expect("run_dir", self.run_dir != "", "a path")
         for name in ("resume", "fsdp", "progress"):
             self._expect(name, getattr(self, name) in (True, False, None), "True or False")
@@ -99,7 +102,8 @@ class Settings:
 
     def _expect(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
-            raise SetupError(f"{name} must be {wanted}, not {getattr(self, name)!r:.100}.")
+            given = redacted(getattr(self, name))
+            raise SetupError(f"{name} must be {wanted}, not {given!r:.100}.")
 
     def _needs(self, needed: str, *names: str) -> None:
         for name in names:

@@ -10,8 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from .._files import flush
 from .._history import History, Series
-from .sealed import DamageError, flush
+from .sealed import DamageError
 
 
 def _path(folder: Path, name: str) -> Path:

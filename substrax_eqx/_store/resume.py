@@ -11,13 +11,14 @@ from .._data.array_loader import is_whole_number
 from .._errors import CheckpointError, SetupError, differences, import_extra, warn
 from .._experiment.describe import graph_constants
 from .._experiment.experiment import Experiment
-from .._plan.description import choices, identity
+from .._plan.description import choices, identity, in_todays_terms
 from .._plan.model import obtain_model
 from .._plan.plan import Plan, root_keys
 from .._plan.settings import Settings
 from .._snapshot import Snapshot
 from .._step.task import Task, is_inexact
 from ..optim._leaves import dotted, paths_of, widened
+from . import tagged_json
 from .checkpoint import Checkpoint
 from .directory import RunDirectory
 from .sealed import DamageError
@@ -58,22 +59,19 @@ def open_directory(plan: Plan, fresh: Snapshot) -> tuple[Plan, Snapshot]:
 
 
 def _check_may_use(directory: RunDirectory, resume: bool) -> None:
-    contents = directory.contents()
-    holds_a_run = directory.run_id() or any(directory.checkpoints.glob("*/checkpoint.json"))
-    if holds_a_run and not resume:
+    if directory.holds_a_run() and not resume:
         raise SetupError(
             f"{directory.path} already holds a run. Pass resume=True to continue it, or choose "
             "another run_dir."
         )
-    if contents and not holds_a_run:
-        raise SetupError(
-            f"{contents[0]} is not a run's, and would be overwritten. Choose another run_dir."
-        )
 
 
 def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan, Snapshot]:
-    record, optimizers = checkpoint.record, plan.training.mode.optimizers
-    checkpoint.refuse_changes(record["identity"], identity(plan))
+    record = checkpoint.record
+    plan = dataclasses.replace(plan, run_id=record["run_id"])  # It salts the secrets' fingerprints.
+    experiment = plan.task.experiment
+    stored = in_todays_terms(record["identity"], experiment, plan.run_id)
+    checkpoint.refuse_changes(stored, identity(plan))
     if checkpoint.standing.best_step is not None:
         monitors = ({"monitor": " ".join(m)} for m in (record["monitor"], plan.settings.monitored))
         checkpoint.refuse_changes(*monitors)
@@ -82,7 +80,7 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
             f"{checkpoint.directory.path} is at step {checkpoint.step}, past this run's horizon of "
             f"{plan.horizon.total} steps. Lengthen the run, or read it with sx.load."
         )
-    state, progress = checkpoint.read(plan.task, fresh.state, optimizers)
+    state, progress = _read(checkpoint, plan, fresh)
     for i, value in plan.hyperparameters.items():
         if value is not None and repr(value) != record["hyperparameters"].get(str(i)):
             state.optimizer[i] = fresh.state.optimizer[i]
@@ -92,9 +90,7 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
         best = Snapshot(state, progress)
     elif best_step in checkpoint.directory.steps():
         try:
-            best = Checkpoint.at(checkpoint.directory, best_step).read(
-                plan.task, fresh.state, optimizers
-            )
+            best = _read(Checkpoint.at(checkpoint.directory, best_step), plan, fresh)
         except DamageError as error:
             warn(f"The best checkpoint is damaged: {error}.")
     if best is not None and plan.task.placement.has_own_memory:
@@ -105,9 +101,25 @@ def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan,
     progress = dataclasses.replace(
         progress, best=best, device_values={**fresh.progress.device_values, **device_values}
     )
-    changes = differences(record["choices"], choices(plan))
+    changes = differences(
+        in_todays_terms(record["choices"], experiment, plan.run_id), choices(plan)
+    )
     plan = dataclasses.replace(plan, resumed_at=checkpoint.step, changes=changes)
     return plan, Snapshot(state, progress)
+
+
+def _read(checkpoint: Checkpoint, plan: Plan, fresh: Snapshot) -> Snapshot:
+    """The saved snapshot. The secrets in its loader's state are those of the loader given now."""
+    state, progress = checkpoint.read(plan.task, fresh.state, plan.training.mode.optimizers)
+    saved = progress.bookmark
+    start = fresh.progress.bookmark
+    if saved is not None and start is not None:
+        bookmark = saved._replace(
+            loader_state=tagged_json.with_secrets_of(start.loader_state, saved.loader_state),
+            iterator_state=tagged_json.with_secrets_of(start.iterator_state, saved.iterator_state),
+        )
+        progress = dataclasses.replace(progress, bookmark=bookmark)
+    return Snapshot(state, progress)
 
 
 def load_checkpoint(
@@ -118,7 +130,8 @@ def load_checkpoint(
     checkpoint = _chosen(RunDirectory(settings.run_dir), which)
     record = checkpoint.record
     stored = {k: v for k, v in record["identity"].items() if k.startswith("GraphConst ")}
-    checkpoint.refuse_changes(stored, graph_constants(experiment))
+    stored = in_todays_terms(stored, experiment, record["run_id"])
+    checkpoint.refuse_changes(stored, graph_constants(experiment, record["run_id"]))
 
     model_key, key = root_keys(int(record["identity"]["seed"]))
     model, layer_state, placement = obtain_model(experiment, settings, model_key)

@@ -2,8 +2,8 @@
 
 from ._json_lines import JSONLines
 from ._mlflow import MLflow
-from ._protocol import Logger, RunInfo
+from ._protocol import Logger, Outcome, RunInfo
 from ._tensorboard import TensorBoard
 from ._wandb import WandB
 
-__all__ = ["JSONLines", "Logger", "MLflow", "RunInfo", "TensorBoard", "WandB"]
+__all__ = ["JSONLines", "Logger", "MLflow", "Outcome", "RunInfo", "TensorBoard", "WandB"]

@@ -8,9 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from .._files import first_bytes, local_path, write_atomically
 from ._protocol import RunInfo
 
-_TAIL_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 16  # How much of the end of a log is searched first.
+_LINE_OPENING = b'{"step": '
+_WHOLE_LINE = re.compile(rb'\{"step": (?P<step>\d+)\b.*\}\r?\n')
+_ANY_RUNS_HEADING = re.compile(rb"run [0-9a-f]{32}\r?\n")
+_HEADING_BYTES = 256
 
 
 class JSONLines:
@@ -18,25 +23,40 @@ class JSONLines:
 
     The file is strict JSON: a non-finite value is the string `"NaN"`, `"Infinity"` or
     `"-Infinity"`, which `float` reads. The report and settings go to `<stem>.report.txt`.
+
+    Args:
+        path: A local file. If it, or the report's, holds anything but this run's, both are left
+            alone, with a warning.
+
+    Raises:
+        SetupError: `path` is a URL.
     """
 
     _file: TextIO
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path, "The path of JSONLines")
 
     def start(self, info: RunInfo) -> None:
         report = self.path.with_suffix(".report.txt")
-        heading = f"run {info.run_id}\n"
-        is_ours = report.exists() and report.read_text("utf-8").startswith(heading)
-        if not is_ours and self.path.exists() and self.path.stat().st_size:
-            raise FileExistsError(f"{self.path} holds another run's log. Choose another path.")
+        heading = f"run {info.run_id}"
+        self._refuse_foreign_files(report, heading)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         settings = json.dumps(dict(info.settings), indent=1, ensure_ascii=False)
-        draft = report.with_suffix(".tmp")  # So that a kill cannot lose the heading.
-        draft.write_text(f"{heading}\n{info.report}\n\n{settings}\n", "utf-8")
-        draft.replace(report)
+        write_atomically({report: f"{heading}\n\n{info.report}\n\n{settings}\n"})
         self.open_after(info.step)
+
+    def _refuse_foreign_files(self, report: Path, heading: str) -> None:
+        """The report's first line says whose log is beside it."""
+        start = b""
+        if report.is_file() and not report.is_symlink():
+            start = first_bytes(report, _HEADING_BYTES)
+        is_this_run = start.splitlines()[:1] == [heading.encode()]
+        has_lines = self.path.exists() and self.path.stat().st_size > 0
+        if has_lines and not (is_this_run and could_be_a_log(self.path)):
+            raise FileExistsError(f"{self.path} holds another run's log. Choose another path.")
+        if os.path.lexists(report) and not (is_this_run or _ANY_RUNS_HEADING.match(start)):
+            raise FileExistsError(f"{report} is not a run's report. Choose another path.")
 
     def open_after(self, step: int) -> None:
         """Opens the file to append, less its lines past `step` and any line cut short."""
@@ -49,21 +69,37 @@ class JSONLines:
         self._file = self.path.open("a", buffering=1, encoding="utf-8")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        values = {k: v if math.isfinite(v) else json.dumps(v) for k, v in metrics.items()}
+        values = {name: _strict(value) for name, value in metrics.items()}
         self._file.write(json.dumps({"step": step, **values}, ensure_ascii=False) + "\n")
 
     def close(self) -> None:
         self._file.close()
 
 
+def could_be_a_log(path: Path) -> bool:
+    """Whether the file starts as `JSONLines` starts one, even if it was cut short."""
+    start = first_bytes(path, len(_LINE_OPENING)).rstrip(b"\0")  # A power cut can leave zeros.
+    return _LINE_OPENING.startswith(start)
+
+
+def _strict(value: float) -> float | str:
+    if math.isfinite(value):
+        return value
+    return json.dumps(value)
+
+
 def _end_of_step(file: BinaryIO, start: int, step: int) -> int | None:
     """Where the last whole line up to `step` ends, or `None` if that is before `start`."""
     file.seek(start)
+    if start > 0:
+        file.readline()  # It may have begun before `start`.
     lines = file.readlines()
     end = file.tell()
-    for line in reversed(lines[1:] if start else lines):
-        found = re.fullmatch(rb'\{"step": (\d+)\b.*\}\r?\n', line)
-        if found and int(found[1]) <= step:
+    for line in reversed(lines):
+        found = _WHOLE_LINE.fullmatch(line)
+        if found and int(found["step"]) <= step:
             return end
         end -= len(line)
-    return None if start else 0
+    if start > 0:
+        return None
+    return 0

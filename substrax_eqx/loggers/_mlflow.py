@@ -8,10 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import import_extra
-from ._protocol import RunInfo
+from ._protocol import Outcome, RunInfo
 
 _TAG = "substrax_run_id"
-_METRICS_PER_CALL, _PARAMS_PER_CALL, _PARAM_CHARACTERS = 1000, 100, 6000  # MLflow's limits.
+_STATUSES: dict[Outcome, str] = {
+    "finished": "FINISHED",
+    "interrupted": "KILLED",
+    "failed": "FAILED",
+}
+
+# MLflow's limits.
+_METRICS_PER_CALL = 1000
+_PARAMS_PER_CALL = 100
+_PARAM_CHARACTERS = 6000
 
 
 class MLflow:
@@ -40,11 +49,15 @@ class MLflow:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         self._mlflow = import_extra("mlflow", "mlflow")
-        self._experiment, self._uri = experiment, tracking_uri
-        self._name, self._tags = run_name, dict(tags or {})
+        self._experiment = experiment
+        self._uri = tracking_uri
+        self._name = run_name
+        self._tags = dict(tags or {})
 
     def start(self, info: RunInfo) -> None:
-        client = self._client = self._mlflow.MlflowClient(self._uri)
+        client = self._mlflow.MlflowClient(self._uri)
+        self._client = client
+        self._outcome: Outcome = "finished"
         self._keys: dict[str, str] = {}
         self._waiting: list[Any] = []
         run = self._run_of(info)
@@ -53,7 +66,7 @@ class MLflow:
         client.log_text(self.run_id, info.report + "\n", "report.txt")
         self._log_settings(info, run.data.params)
         # MLflow cannot take a step back, so those that it has are not sent again.
-        self._last = {
+        self._last_steps = {
             key: max(metric.step for metric in client.get_metric_history(self.run_id, key))
             for key in run.data.metrics
         }
@@ -61,7 +74,8 @@ class MLflow:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         now = int(time.time() * 1000)
         for name, value in metrics.items():
-            if step > self._last.get(key := self._key(name), 0):
+            key = self._key(name)
+            if step > self._last_steps.get(key, 0):
                 self._waiting.append(self._mlflow.entities.Metric(key, value, now, step))
 
     def flush(self) -> None:
@@ -69,25 +83,37 @@ class MLflow:
             self._client.log_batch(self.run_id, self._waiting[:_METRICS_PER_CALL], synchronous=True)
             del self._waiting[:_METRICS_PER_CALL]
 
+    def mark(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
     def close(self) -> None:
-        self.flush()
-        self._client.set_terminated(self.run_id)
+        try:
+            self.flush()
+        finally:
+            self._client.set_terminated(self.run_id, _STATUSES[self._outcome])
 
     def _run_of(self, info: RunInfo) -> Any:
+        """The MLflow run that is tagged with this run's id, or else a new one."""
         client = self._client
-        found = client.get_experiment_by_name(self._experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        if found := client.get_experiment_by_name(self._experiment):
+            experiment = found.experiment_id
+        else:
+            experiment = client.create_experiment(self._experiment)
         if runs := client.search_runs([experiment], f"tags.{_TAG} = '{info.run_id}'"):
             return runs[0]
-        name = self._name or (info.run_dir.name if info.run_dir else None)
+        name = self._name
+        if not name and info.run_dir is not None:
+            name = info.run_dir.name
         return client.create_run(experiment, tags=self._tags | {_TAG: info.run_id}, run_name=name)
 
     def _log_settings(self, info: RunInfo, known: Mapping[str, str]) -> None:
         params = []
         for name, value in info.settings.items():
             text = str(value)[:_PARAM_CHARACTERS]
-            # A parameter cannot change, so a new value gets a name of its own.
-            key = name if known.get(name, text) == text else f"{name} after step {info.step}"
+            key = name
+            if known.get(name, text) != text:
+                # A parameter cannot change, so a new value gets a name of its own.
+                key = f"{name} after step {info.step}"
             if key not in known:
                 params.append(self._mlflow.entities.Param(key, text))
         for i in range(0, len(params), _PARAMS_PER_CALL):
@@ -98,9 +124,10 @@ class MLflow:
         if name not in self._keys:
             parts = unicodedata.normalize("NFC", name).split("/")
             parts = [re.sub(r"[^\w.\- ]|^\.*$", "_", part) for part in parts]
-            # A file store makes a path of each name, and `loss` cannot be a folder too.
-            is_files = urllib.parse.urlparse(self._client.tracking_uri).scheme in ("", "file")
-            key = ("." if is_files else "/").join(parts)
+            key = "/".join(parts)
+            if urllib.parse.urlparse(self._client.tracking_uri).scheme in ("", "file"):
+                # A file store makes a path of each name, and `loss` cannot be a folder too.
+                key = ".".join(parts)
             while key in self._keys.values():
                 key += "_"
             self._keys[name] = key

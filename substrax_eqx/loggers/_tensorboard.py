@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import import_extra
+from .._files import local_path
 from ._protocol import RunInfo
 
 
@@ -18,22 +19,25 @@ class TensorBoard:
     Args:
         directory: By default `tensorboard` in the `run_dir`, or without one in the working
             directory. If another run's events are there, this run gets a folder inside it.
+
+    Raises:
+        SetupError: `directory` is a URL.
     """
 
     def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        self.directory: Path | None = None
+        if directory is not None:
+            self.directory = local_path(directory, "The directory of TensorBoard")
         # Not its SummaryWriter, which rewrites names, and whose queue a kill would lose.
         self._client = import_extra("tensorboardX", "tensorboard")
         self._events = import_extra("tensorboardX.proto.event_pb2", "tensorboard")
-        self.directory = None if directory is None else Path(directory).expanduser().absolute()
 
     def start(self, info: RunInfo) -> None:
         folder = self.directory or (info.run_dir or Path.cwd()) / "tensorboard"
         if not all(path.name.endswith(info.run_id) for path in folder.glob("*tfevents*")):
             folder /= info.run_id[:8]
         folder.mkdir(parents=True, exist_ok=True)
-        # Files are read in the order of their names, which a clock does not make unique.
-        count = len(list(folder.glob("*tfevents*")))
-        path = folder / f"events.out.tfevents.{count:06}.{info.run_id}"
+        path = folder / f"events.out.tfevents.{_next_number(folder):06}.{info.run_id}"
         self._writer = self._client.RecordWriter(str(path))
         self._write(0, file_version="brain.Event:2")
         # At this event, TensorBoard drops whatever it has read from that step on.
@@ -57,3 +61,9 @@ class TensorBoard:
     def _write(self, step: int, **content: Any) -> None:
         event = self._events.Event(wall_time=time.time(), step=step, **content)
         self._writer.write(event.SerializeToString())
+
+
+def _next_number(folder: Path) -> int:
+    """Event files are read in the order of their names, which a clock does not make unique."""
+    numbers = [path.name.split(".")[3] for path in folder.glob("events.out.tfevents.*")]
+    return 1 + max((int(number) for number in numbers if number.isdecimal()), default=-1)

@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import import_extra
-from ._protocol import RunInfo
+from .._files import write_atomically
+from ._protocol import Outcome, RunInfo
+
+# W&B reads the state of a run from its exit code. It gives 255 to Ctrl-C, and shows it as killed.
+_EXIT_CODES: dict[Outcome, int] = {"finished": 0, "failed": 1, "interrupted": 255}
 
 
 class WandB:
@@ -33,29 +37,36 @@ class WandB:
         if info.run_dir is not None:
             options |= {"name": info.run_dir.name, "dir": str(info.run_dir)}
         self.run = self._client.init(**options | self._options)
-        self._last = 0
+        self._last_step = 0
+        self._outcome: Outcome = "finished"
         if self.run.disabled:
             return
         for config in (dict(info.settings), self._options.get("config") or {}):
             self.run.config.update(config, allow_val_change=True)
         files = Path(self.run.dir)
-        (files / "report.txt").write_text(info.report + "\n", "utf-8")
-        self.run.save(str(files / "report.txt"), base_path=str(files), policy="now", glob=False)
+        report = files / "report.txt"
+        write_atomically({report: info.report + "\n"})
+        self.run.save(str(report), base_path=str(files), policy="now", glob=False)
 
         # W&B cannot take a step back. A server knows the last one; offline, this file does.
         self._journal = files.parents[1] / f"steps-{self.run.id}.txt"
         if not self.run.offline:
-            self._last = self.run.step - 1
+            self._last_step = self.run.step - 1
         elif self._journal.exists():
-            self._last = max(map(int, self._journal.read_text().split()), default=0)
+            self._last_step = max(map(int, self._journal.read_text().split()), default=0)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step > self._last:
-            if self.run.offline and not self.run.disabled:
-                with self._journal.open("a") as journal:
-                    journal.write(f"\n{step}")
-            self.run.log(dict(metrics), step=step, commit=True)
+        if step <= self._last_step:
+            return
+        if self.run.offline and not self.run.disabled:
+            with self._journal.open("a") as journal:
+                journal.write(f"\n{step}")
+        self.run.log(dict(metrics), step=step, commit=True)
+
+    def mark(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     def close(self) -> None:
-        run, self.run = self.run, None
-        run.finish()
+        run = self.run
+        self.run = None
+        run.finish(exit_code=_EXIT_CODES[self._outcome])

@@ -51,12 +51,12 @@ def train_with_a_setback(folder, make_logger):
     return run.train()
 
 
-def expected(run):
+def expected(run, last_steps=()):
     return {
         name: [
             (step, pytest.approx(value, rel=1e-7))
             for step, value in zip(run.history.steps(name), values.tolist(), strict=True)
-            if name.startswith("val/") or step % 2 == 0
+            if name.startswith("val/") or step % 2 == 0 or step in last_steps
         ]
         for name, values in run.history.items()
     }
@@ -75,7 +75,7 @@ def test_json_lines(folder):
     run = train_with_a_setback(folder, lambda: sx.loggers.JSONLines(folder / "log.jsonl"))
     assert f"val/{NAME}" in run.history
     for path in (folder / "log.jsonl", folder / "run/metrics.jsonl"):
-        assert by_name(read_lines(path)) == expected(run)
+        assert by_name(read_lines(path)) == expected(run, [3])
     report = (folder / "log.report.txt").read_text("utf-8")
     assert sx.binding_report(run) in report
     assert '"max_steps": 10' in report
@@ -97,7 +97,7 @@ def test_tensorboard(folder):
     run = train_with_a_setback(folder, sx.loggers.TensorBoard)
     series = read_events(folder / "run/tensorboard")
     report, settings = (series.pop(f"{n}/text_summary")[-1][1] for n in ("report", "settings"))
-    assert series == expected(run)
+    assert series == expected(run, [3])
     assert json.loads(settings)["note"] == NOTE
     from tensorboard.plugin_util import markdown_to_safe_html
 
@@ -140,6 +140,14 @@ def wandb_records(path):
             whole = b""
 
 
+def end_badly(error, logger):
+    def fail(run):
+        raise error
+
+    with pytest.raises(error):
+        plain(loggers=[logger], callbacks=[sx.every(2, fail)]).train()
+
+
 def test_wandb(folder):
     wandb = pytest.importorskip("wandb")
     options = {
@@ -151,6 +159,8 @@ def test_wandb(folder):
         run = train_with_a_setback(folder, lambda: sx.loggers.WandB("tests", **options))
         assert wandb.run is None
         plain(loggers=[sx.loggers.WandB(mode="disabled")], log_every=1).train()
+        for error in (RuntimeError, KeyboardInterrupt):
+            end_badly(error, sx.loggers.WandB(dir=folder / error.__name__, **options))
     finally:
         wandb.teardown()
 
@@ -160,13 +170,19 @@ def test_wandb(folder):
     files = sorted(folder.glob("run/wandb/offline-run-*/*.wandb"))
     records = [record for path in files for record in wandb_records(path)]
     rows = [values(r.history.item) for r in records if r.HasField("history")]
-    assert by_name(sorted(rows, key=lambda row: row["_step"]), "_step") == expected(run)
+    assert by_name(sorted(rows, key=lambda row: row["_step"]), "_step") == expected(run, [3])
     assert len({r.run.run_id for r in records if r.HasField("run")}) == 1
     configs = [values(r.config.update) for r in records if r.HasField("config")]
     assert any((c.get("note"), c.get("max_steps")) == (NOTE, 10) for c in configs)
     assert {"mine": 1} in configs
     reports = [(path.parent / "files/report.txt").read_text("utf-8") for path in files]
     assert sx.binding_report(run) + "\n" in reports
+
+    def exit_codes(name):
+        files = folder.glob(f"{name}/wandb/offline-run-*/*.wandb")
+        return {r.exit.exit_code for f in files for r in wandb_records(f) if r.HasField("exit")}
+
+    assert list(map(exit_codes, ["run", "RuntimeError", "KeyboardInterrupt"])) == [{0}, {1}, {255}]
 
 
 @pytest.fixture(params=["sqlite", "file"])
@@ -186,7 +202,7 @@ def test_mlflow(folder, mlflow_uri):
         key: sorted((m.step, m.value) for m in client.get_metric_history(run_id, key))
         for key in found.data.metrics
     }
-    assert series == {name.replace("/", separator): v for name, v in expected(run).items()}
+    assert series == {name.replace("/", separator): v for name, v in expected(run, [3]).items()}
     assert (found.data.params["note"], found.data.params["max_steps after step 3"]) == (NOTE, "10")
     assert (found.info.status, mlflow.active_run()) == ("FINISHED", None)
     report = Path(client.download_artifacts(run_id, "report.txt", str(folder)))
@@ -198,3 +214,7 @@ def test_mlflow(folder, mlflow_uri):
     logger.close()
     odd = {"top_1": 1, "top_1_": 2, "_/a/_/_".replace("/", separator): math.nan}
     np.testing.assert_equal(client.get_run(logger.run_id).data.metrics, odd)
+
+    for error, status in ((RuntimeError, "FAILED"), (KeyboardInterrupt, "KILLED")):
+        end_badly(error, logger)
+        assert client.get_run(logger.run_id).info.status == status

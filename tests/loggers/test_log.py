@@ -34,7 +34,7 @@ class Recorder:
         self.note("close")
 
 
-def test_a_logger_gets_every_nth_step_and_each_validation():
+def test_a_logger_gets_every_nth_step_each_validation_and_the_last_step():
     logger = Recorder()
     start = plain(Regression(scale=2.0), val=batches(1), val_every=4, log_every=3, loggers=[logger])
     assert not logger.calls
@@ -45,7 +45,7 @@ def test_a_logger_gets_every_nth_step_and_each_validation():
         3: {"loss": history["loss"][2], "learning_rate": rate},
         4: {"val/loss": history["val/loss"][0]},
         6: {"loss": history["loss"][5], "learning_rate": rate},
-        8: {"val/loss": history["val/loss"][1]},
+        8: {"loss": history["loss"][7], "learning_rate": rate, "val/loss": history["val/loss"][1]},
     }
     assert logger.calls[:5] == ["start", "log", "flush", "close", "start"]
     assert (logger.info.step, logger.info.report) == (3, sx.binding_report(run))
