@@ -226,6 +226,106 @@ def test_a_swept_field_that_its_own_schedule_reads():
     np.testing.assert_allclose(runs[1].history["device/scale"], 2 / np.arange(1, 9), rtol=1e-6)
 
 
+class Shaped(Regression):
+    """The schedule of `scale` is `shape(scale, t)`, reached through a helper."""
+
+    shape: object = None
+
+    def _curve(self, total):
+        return lambda t: self.shape(self.scale, t)
+
+    def schedules(self):
+        return {"scale": self._curve}
+
+
+def stopped_at_once(experiment, over, **settings):
+    stop = [sx.every(1, lambda run: sx.STOP)]
+    return sx.sweep(experiment, batches(), over, callbacks=stop, parallel=1, **settings)
+
+
+def test_a_schedule_that_follows_through_a_helper_still_sees_each_step_once():
+    class Counting(Regression):
+        def schedules(self):
+            steps = itertools.count(1)
+            return {"scale": lambda total: lambda t: vars(self)["scale"] / next(steps)}
+
+    runs = sx.sweep(Counting(), batches(), {"scale": [0.5, 2.0]})
+    np.testing.assert_allclose(runs[1].history["device/scale"], 2 / np.arange(1, 9), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda scale, t: scale * (t == 77),
+        lambda scale, t: scale * (t > 900_000_000),
+        lambda scale, t: scale * (t % 5000 == 0),
+    ],
+    ids=["once", "late", "in pulses"],
+)
+def test_members_that_differ_only_later_are_accepted(shape):
+    runs = stopped_at_once(Shaped(shape=shape), {"scale": [0.5, 2.0]}, max_steps=10**9)
+    assert [run.step for run in runs] == [1, 1]
+
+
+def test_a_field_that_only_another_schedule_follows_is_accepted():
+    class Indirect(Regression):
+        def schedules(self):
+            return {"scale": 1.0, "learning_rate": self.scale / 10}
+
+    runs = stopped_at_once(Indirect(), {"scale": [0.5, 2.0]})
+    assert [run.history["learning_rate"][0] for run in runs] == pytest.approx([0.05, 0.2])
+
+
+def test_two_members_that_a_schedule_makes_the_same_are_refused_after_few_calls():
+    calls = []
+
+    def floored(scale, t):
+        calls.append(t)
+        return max(scale, 0.5)
+
+    over = {"seed": [0, 1], "scale": [1.0, 0.2, 2.0, 0.4]}
+    with pytest.raises(sx.SetupError, match=r"'scale' is swept.* at 0\.2 and at 0\.4"):
+        sx.sweep(Shaped(shape=floored), batches(), over, max_steps=10**9)
+    assert len(calls) < 10_000
+
+
+def test_an_optax_schedule_that_ignores_the_swept_field_is_refused():
+    class Ignoring(Regression):
+        def schedules(self):
+            return {"device": {"scale": lambda total: optax.linear_schedule(1, 0, total)}}
+
+    with pytest.raises(sx.SetupError, match="'scale' is swept"):
+        sx.sweep(Ignoring(), batches(), {"scale": [0.5, 2.0]})
+
+
+def test_members_whose_static_parts_are_equal_but_of_other_types_share_no_program():
+    class Tagged(eqx.Module):
+        weight: jax.Array
+        tag: object = eqx.field(static=True)
+
+    class Typed(Regression):
+        def build_model(self, key):
+            return Tagged(jnp.ones(()), 1 if self.scale < 1 else True)
+
+        def loss(self, model, batch):
+            return model.weight * len(repr(model.tag))
+
+    runs = sx.sweep(Typed(), batches(), {"scale": [0.5, 2.0]}, max_steps=1)
+    assert [run.history["loss"][0] for run in runs] == [1, 4]
+
+
+def test_members_that_differ_in_seed_alone_are_traced_once():
+    traces = []
+
+    class Counted(Regression):
+        def loss(self, model, batch):
+            traces.append(1)
+            return super().loss(model, batch)
+
+    sx.sweep(Counted(), batches(), {"seed": range(3)}, parallel=1)
+    assert traces == [1]
+
+
 def test_the_rate_of_one_group():
     class Grouped(Regression):
         def param_groups(self):

@@ -1,46 +1,17 @@
 """Calling the schedules, and turning their values into the program's tables."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import as_array
 from .._errors import SetupError
 from .._plan.bindings import Binding
 from .._plan.plan import Plan
+from .._plan.stepwise import stepwise
 from .._snapshot import Stall
 from .._step.fused import Schedules
-
-_OPTAX_BLOCK = 4096
-
-
-class _OptaxCurve:
-    """An optax schedule, on `t - 1`. One eager call costs many small steps, so it gets blocks."""
-
-    def __init__(self, schedule: Callable[[Any], Any], total: int) -> None:
-        self._schedule, self._total = schedule, total
-        self._first = -1
-        self._values: list[Any] | None = []  # `None` once it has refused a block.
-
-    def __call__(self, t: int) -> Any:
-        # Blocks lie on a fixed grid, so a value does not depend on where calls are cut.
-        offset = (t - 1) % _OPTAX_BLOCK
-        if self._values is not None and self._first != t - 1 - offset:
-            self._first = t - 1 - offset
-            self._values = self._block()
-        return self._schedule(t - 1) if self._values is None else self._values[offset]
-
-    def _block(self) -> list[Any] | None:
-        counts = np.minimum(self._first + np.arange(_OPTAX_BLOCK), self._total - 1)
-        try:
-            # Given the array itself, a user's piece in `join_schedules` might reduce over it.
-            return np.asarray(jax.vmap(self._schedule)(jax.device_put(counts))).tolist()
-        except Exception:  # Plain Python inside it. A real fault recurs in the single call.
-            return None
 
 
 class Scheduler:
@@ -66,7 +37,8 @@ class Scheduler:
         error: BaseException | None = None
         upcoming = range(done + 1, done + steps + 1)
         try:
-            rows.extend(zip(*(map(curve, upcoming) for curve in self._curves), strict=False))
+            with self._varying[0].generation.entered():
+                rows.extend(zip(*(map(curve, upcoming) for curve in self._curves), strict=False))
             if len(rows) < steps:
                 raise SetupError(f"A schedule raised StopIteration at step {done + len(rows) + 1}.")
         except BaseException as raised:
@@ -105,20 +77,6 @@ def _fit_rows(binding: Binding, column: Sequence[Any]) -> np.ndarray:
 
 
 def _curve_of(binding: Binding, total: int) -> Callable[[int], Any]:
-    curve = binding.curve
-    if curve is None:
+    if binding.curve is None:
         return lambda t: binding.constant
-    if binding.counts_from_zero:
-        return _OptaxCurve(curve, total)
-
-    def copying(t: int) -> Any:
-        """An array is copied at once, in case the schedule refills it for the next step."""
-        value = curve(t)
-        return value if type(value) is float else _copied(value)
-
-    return copying
-
-
-def _copied(value: Any) -> Any:
-    array = as_array(value)
-    return copy.deepcopy(value) if array is None else np.array(array)
+    return stepwise(binding.curve, total)

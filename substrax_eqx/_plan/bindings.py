@@ -15,11 +15,13 @@ from .._arrays import as_array, is_key
 from .._curves import Plateau
 from .._errors import SetupError
 from .._experiment.describe import shown
+from .._step.freshness import Generation, current_code
 from .._step.state import Slot
 from .._step.task import Task
 from ..optim._rules import CLIP_FIELDS
 from .keys import RATE, Key, Target, as_dict
 from .optimizers import Site, with_field
+from .stepwise import is_optax_schedule
 
 TABLE_STEPS = 1024
 _TABLE_BYTES = 16 << 20
@@ -35,6 +37,10 @@ class Binding:
     curve: Callable[[int], Any] | None = None
     constant: Any = None
     plateau: Plateau | None = None
+    # The curve runs under it, so that a jitted helper is traced anew for each setup.
+    generation: Generation = dataclasses.field(
+        default_factory=lambda: Generation.unspent("schedule")
+    )
 
     @property
     def key(self) -> Key:
@@ -50,8 +56,7 @@ class Binding:
 
     @property
     def counts_from_zero(self) -> bool:
-        # Not by `__module__`, which `functools.wraps` copies to the user's own function.
-        return getattr(self.curve, "__globals__", {}).get("__name__", "").startswith("optax.sched")
+        return is_optax_schedule(self.curve)
 
     @property
     def _is_magnitude(self) -> bool:
@@ -158,14 +163,17 @@ def bind(target: Target, task: Task, optimizer_leaves: Sequence[Any], total: int
         raise SetupError(f"on_plateau scales floats, and '{key}' is {type_.dtype}.")
     entry = plateau.entry if plateau else key.value
     if callable(entry):
-        return Binding(target, type_, writes, curve=_curve(key, entry, total), plateau=plateau)
+        with current_code("schedule factory"):
+            curve = curve_from(key, entry, total)
+        return Binding(target, type_, writes, curve=curve, plateau=plateau)
     binding = Binding(target, type_, writes, plateau=plateau)
     if (constant := binding.converted([entry])) is None:
         raise binding.unfit(entry, "as a constant")
     return dataclasses.replace(binding, constant=constant[0])
 
 
-def _curve(key: Key, factory: Callable[..., Any], total: int) -> Callable[[int], Any]:
+def curve_from(key: Key, factory: Callable[..., Any], total: int) -> Callable[[int], Any]:
+    """The schedule that `factory` builds for this horizon. A `SetupError` if it builds none."""
     if not _takes_one_argument(factory):
         problem = "cannot be called with `total` alone"
     elif not callable(curve := factory(total)):

@@ -17,16 +17,15 @@ from .._data.feeds import ArrayFeed, device_bytes
 from .._errors import SetupError
 from .._experiment.checks import check_values
 from .._experiment.experiment import Experiment, with_values
-from .._experiment.hooks import names_in
 from .._experiment.markers import Marker, names_marked
 from .._placement import digest
 from .._snapshot import Snapshot
 from .._step.modes import LineSearch, named_optimizers
-from .._step.options import arithmetic
 from ..optim._groups import Recipe
 from .bindings import Binding
 from .keys import RATE, Key, Resolver, Target, read_keys
 from .optimizers import Site
+from .overwriting import overwritten_pair, sets_field
 from .plan import Plan, make_plan, trace
 from .settings import NAMES, Settings
 
@@ -72,7 +71,9 @@ class Grid:
         plan, start = make_plan(
             experiment, self.loader, settings, self.sources, data_of=self._first, rebind=rebind
         )
-        if self._first is not None and _traces_alike(plan, self._first):
+        if self._first is None:
+            self._check_not_overwritten(plan.horizon.total)
+        elif _traces_alike(plan, self._first):
             plan = dataclasses.replace(
                 plan, training=self._first.training, inference=self._first.inference
             )
@@ -103,19 +104,49 @@ class Grid:
         bind: Callable[[Target], Binding],
     ) -> list[Binding]:
         for target in resolver.targets([key for key in point if key.path != _SEED]):
-            if target.sites is None:
-                self._check_unscheduled(target.key, bindings)
-            else:
+            if target.sites is not None:
                 bindings = _overridden(bindings, bind(target))
+            elif self.settings.schedules is not None:
+                _check_unscheduled(target.key, bindings)
         return bindings
 
-    def _check_unscheduled(self, key: Key, bindings: Iterable[Binding]) -> None:
-        is_read = self.settings.schedules is None and key.name in names_in(
-            self.experiment.schedules
-        )
-        for binding in bindings:
-            if binding.target.sites is None and binding.key.name == key.name and not is_read:
-                raise _bound_twice(key, binding)
+    def _check_not_overwritten(self, total: int) -> None:
+        """Refuses a swept Device field if `schedules()` gives two of its values the same run."""
+        if self.settings.schedules is not None:
+            return
+        device = names_marked(type(self.experiment), Marker.DEVICE)
+        swept = [key for key in self.points[0] if _is_device(key, device)]
+        for key in swept:
+            for line in self._lines_along(key, swept):
+                members = [self._varied(point)[0] for point in line]
+                pair = overwritten_pair(members, key.name, total)
+                if pair is not None:
+                    one, other = (_label(getattr(members[i], key.name)) for i in pair)
+                    raise SetupError(
+                        f"'{key}' is swept, but schedules() would overwrite it: at {one} and at "
+                        f"{other} it gives the same values. Make the schedule follow "
+                        f"self.{key.name}, remove it, or sweep values that it tells apart."
+                    )
+
+    def _lines_along(self, key: Key, swept: Sequence[Key]) -> list[list[Point]]:
+        """For each combination of the other keys in `swept`, a point for each value of `key`."""
+        others = [other.path for other in swept if other.path != key.path]
+        lines: dict[tuple[str, ...], dict[str, Point]] = collections.defaultdict(dict)
+        for point in self.points:
+            labels = {own.path: _label(own.value) for own in point}
+            lines[tuple(labels[path] for path in others)].setdefault(labels[key.path], point)
+        return [list(line.values()) for line in lines.values() if len(line) > 1]
+
+
+def _is_device(key: Key, device_fields: Iterable[str]) -> bool:
+    return key.path != _SEED and any(sets_field(key, name) for name in device_fields)
+
+
+def _check_unscheduled(key: Key, bindings: Iterable[Binding]) -> None:
+    """For `schedules=`, which is one for all members and so cannot follow a member's value."""
+    for binding in bindings:
+        if binding.target.sites is None and binding.key.name == key.name:
+            raise _bound_twice(key, binding)
 
 
 def _axis(key: Key) -> list[Key]:
@@ -179,25 +210,39 @@ def _base_rate(site: Site, position: int) -> float:
 
 def _traces_alike(one: Plan, other: Plan) -> bool:
     """A cheap test that spares a trace. Where it fails, the lowered programs are compared."""
+    if _input_types(one) != _input_types(other):
+        return False
+    statics = _statics(one)
+    other_statics = _statics(other)
+    # `1`, `1.0` and `True` are equal, and so are the two zeros, yet each traces differently.
+    return bool(eqx.tree_equal(statics, other_statics)) and repr(statics) == repr(other_statics)
 
-    def rules_of(recipe: Recipe | None) -> Any:
-        if recipe is None:
-            return object()  # A raw transformation equals no other.
-        groups = recipe.groups.values()
-        return recipe.clip, [
-            (g.rule.factory, g.rule.fields, g.ratio, g.anchor, g.members, g.decayed) for g in groups
-        ]
 
-    def statics(plan: Plan) -> tuple[Any, Any]:
-        task, training = plan.task, plan.training
-        skeletons = task.model, task.layer_state, task.fields.skeleton
-        optimizers = training.mode.optimizers.fill([0] * len(training.mode.optimizers.holes))
-        rules = [rules_of(x.blueprint.recipe) for x in named_optimizers(optimizers).values()]
-        types = [s.structure for s in skeletons], task.context_types, training.carry_types
-        return (*types, training.slots), ([s.static for s in skeletons], rules)
+def _input_types(plan: Plan) -> tuple[object, ...]:
+    return plan.task.context_types, plan.training.carry_types, plan.training.slots
 
-    (exact, leaves), (other_exact, other_leaves) = statics(one), statics(other)
-    return exact == other_exact and bool(eqx.tree_equal(leaves, other_leaves))
+
+def _statics(plan: Plan) -> list[object]:
+    """All that a trace reads from a member besides its inputs."""
+    task = plan.task
+    statics: list[object] = [
+        (skeleton.structure, skeleton.static, skeleton.holes)
+        for skeleton in (task.model, task.layer_state, task.fields.skeleton)
+    ]
+    skeleton = plan.training.mode.optimizers
+    for path, optimizer in named_optimizers(skeleton.fill([0] * len(skeleton.holes))).items():
+        statics.append((path, _recipe_statics(optimizer.blueprint.recipe)))
+    return statics
+
+
+def _recipe_statics(recipe: Recipe | None) -> object:
+    if recipe is None:
+        return object()  # A raw transformation equals no other.
+    groups = [
+        (name, vars(group) | {"rule": (group.rule.factory, group.rule.fields, group.rule.fixed)})
+        for name, group in recipe.groups.items()
+    ]
+    return recipe.clip, recipe.dtype, groups
 
 
 def obstacle_to_stacking(plan: Plan, start: Snapshot) -> str | None:
@@ -224,7 +269,7 @@ def results_fit(plan: Plan, start: Snapshot, members: int) -> bool:
 def stack_size(plan: Plan, start: Snapshot, members: int) -> int:
     """Chosen from the program, never from timing. Parts are equal, so all share one program."""
     placement = plan.task.placement
-    flops, traffic = arithmetic(plan.training.for_block(plan.feed.first).equations)
+    flops, traffic = plan.training.for_block(plan.feed.first).arithmetic
     memory = device_bytes(placement)
     if memory is None:
         steps = members * plan.horizon.total * plan.horizon.accum

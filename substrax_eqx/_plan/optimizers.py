@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from .._errors import SetupError
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import defines, require
+from .._step.freshness import current_code
 from .._step.modes import named_optimizers
 from ..optim import (
     Optimizer,
@@ -32,7 +33,8 @@ def build_optimizers(experiment: Experiment, settings: Settings, model: PyTree) 
     """An `Optimizer`, or in manual mode a dict of them."""
     builder = _manual if defines(experiment, "train_step") else _automatic
     try:
-        return builder(experiment, settings, model)
+        with current_code("optimizer"):
+            return builder(experiment, settings, model)
     except SetupError:
         raise
     except ValueError as error:  # `optim` stands alone, and knows no SetupError.
@@ -169,7 +171,8 @@ def with_field(optimizers: PyTree, model: PyTree, site: Site, field: str, value:
     assert old.blueprint.recipe is not None
     recipe = old.blueprint.recipe.with_field(site.path[-1], field, value)
     if not site.owner:
-        return Optimizer(model, recipe, old.wrt)
+        with current_code("optimizer"):
+            return Optimizer(model, recipe, old.wrt)
     # What part of the model it was built on is unknown, so its state must stay as it is.
     if field not in ("b1", "b2", "eps"):
         raise SetupError(f"Set {field} where optimizers() builds {'.'.join(site.owner)!r}.")

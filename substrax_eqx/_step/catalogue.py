@@ -1,7 +1,7 @@
 """A run's programs: one for each form of batch that it meets."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,11 @@ from .state import Slot, TrainState
 from .task import Task
 
 _MANY_SHAPES = 8
+Result = TypeVar("Result")
+
+
+class EditedError(SetupError):
+    """Batches of two shapes would get two versions of a hook."""
 
 
 class _Catalogue:
@@ -29,6 +34,14 @@ class _Catalogue:
     def _program(self, kind: Any, form: Form, build: Callable[[], Program]) -> Program:
         known = self._programs.setdefault(kind, {})
         if form not in known:
+            first = next(iter(known), None)
+            if first is not None and known[first].is_outdated():
+                raise EditedError(
+                    "A hook, or something that it reads, has changed since this run first traced "
+                    f"it, and a batch of a new shape ({first.difference(form)}) would get the new "
+                    "version. Undo the edit, or set up again. To vary a value during a run, make "
+                    "it a Device field; for randomness, use the hook's key."
+                )
             known[form] = build()
             if len(known) == _MANY_SHAPES:
                 warn(
@@ -124,6 +137,17 @@ class TrainingPrograms(_Catalogue):
 
 
 class InferencePrograms(_Catalogue):
+    def on_one_version(
+        self, one_pass: Callable[["InferencePrograms"], Result], *, can_repeat: bool
+    ) -> Result:
+        """`one_pass` with these programs. If an edit is met on the way, again with new ones."""
+        try:
+            return one_pass(self)
+        except EditedError:
+            if not can_repeat:
+                raise
+        return one_pass(InferencePrograms(self._task))
+
     def for_block(self, of_batch: Callable[..., Any], block: Block, state: TrainState) -> Program:
         def build() -> Program:
             task = self._task

@@ -1,7 +1,6 @@
 """An experiment and a model, split into static parts and arrays. It is all that inference needs."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,14 +14,10 @@ from .._experiment.device_fields import DeviceFields
 from .._experiment.experiment import Experiment
 from .._placement import Placement
 from ..optim._leaves import leaves_of, widened
+from .freshness import afresh
 from .programs import abstract
 from .rewrites import for_cpu, in_bfloat16, rewritten
 from .state import Context, TrainState
-
-# JAX caches the trace of a function given to `scan`, `checkpoint` or `jit`, and would serve it
-# after a global that the function reads was edited. A new value here misses those caches.
-_generation = jax.make_user_context()
-_generations = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +29,7 @@ class Task:
     placement: Placement
     autocasts: bool
     compiler_options: Mapping[str, Any]
-    generation: int = dataclasses.field(default_factory=_generations.__next__)
+    cpu_rewrites: bool = True  # Whether operations are swapped for faster equals on CPU.
 
     @classmethod
     def of(
@@ -96,17 +91,12 @@ class Task:
         return jax.tree.map(widened, tree) if self.autocasts else tree
 
     def around_hooks(self, function: Callable[..., Any], *, portable: bool = False) -> Any:
-        """A function of arrays that calls hooks: traced once per shape, afresh for each setup."""
+        """A function of arrays that calls hooks: traced once per shape, on the current code."""
         if self.autocasts:
             function = rewritten(function, in_bfloat16)
-        if self.placement.platform == "cpu" and not portable:
+        if self.placement.platform == "cpu" and self.cpu_rewrites and not portable:
             function = rewritten(function, for_cpu)
-
-        def hooks(*arguments: Any) -> Any:
-            with _generation(self.generation):
-                return function(*arguments)
-
-        return jax.jit(hooks)
+        return jax.jit(afresh(function))
 
 
 def is_inexact(array: Any) -> bool:

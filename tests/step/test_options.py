@@ -1,12 +1,11 @@
 """The XLA options that a program is compiled with."""
 
-import collections
-
 import jax
 import pytest
 
 import substrax_eqx as sx
 from substrax_eqx._step import programs
+from substrax_eqx._step.executables import ExecutableCache
 from tests.common import Regression, assert_same_run, batches
 
 WIDTH, LEVEL = "xla_cpu_prefer_vector_width", "xla_backend_optimization_level"
@@ -24,7 +23,7 @@ def options_of(monkeypatch):
         return executable
 
     def train(experiment=None, **settings):
-        monkeypatch.setattr(programs, "_executables", collections.OrderedDict())
+        monkeypatch.setattr(programs, "_executables", ExecutableCache())
         sx.train(experiment or Regression(), batches(), max_steps=1, **settings)
         return accepted[-1]
 

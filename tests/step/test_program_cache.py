@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 import functools
 
@@ -10,7 +9,7 @@ import optax
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._step import programs
+from substrax_eqx._step import executables, programs
 from substrax_eqx.optim import OptimizerConfig
 from tests.common import Regression, batches, dataset, squared_error, xla_compiles
 
@@ -72,6 +71,20 @@ def test_an_earlier_run_neither_traces_nor_compiles_again():
     with xla_compiles() as compiled:
         start.train()
     assert (traces, compiled) == ([1], [])
+
+
+def test_programs_that_differ_only_in_which_input_they_read():
+    class Chosen(Regression):
+        one: sx.Device[np.ndarray]
+        other: sx.Device[np.ndarray]
+        name: sx.GraphConst[str]
+
+        def loss(self, model, batch):
+            return getattr(self, self.name).sum() * squared_error(model, batch)
+
+    fields = {"one": np.ones(2), "other": np.full(2, 2.0)}
+    losses = [first_loss(Chosen(name=name, **fields)) for name in fields]
+    assert losses[1] == 2 * losses[0]
 
 
 def test_equal_constants_of_other_types_differ():
@@ -159,8 +172,8 @@ def test_compiler_options_are_part_of_the_key():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(programs, "_CACHE_SIZE", 1)
-    monkeypatch.setattr(programs, "_executables", collections.OrderedDict())
+    monkeypatch.setattr(executables, "MOST_EXECUTABLES", 1)
+    monkeypatch.setattr(programs, "_executables", executables.ExecutableCache())
     held = sx.setup(Regression(), batches()).train(1)
     first_loss(Regression(width=7))
     assert len(programs._executables) == 1

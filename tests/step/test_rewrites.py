@@ -1,5 +1,6 @@
 """The rewrites for CPU, against the same functions left alone."""
 
+import dataclasses
 import functools
 
 import chex
@@ -11,8 +12,10 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
-from substrax_eqx._step.programs import equations
+import substrax_eqx as sx
+from substrax_eqx._step.jaxprs import equations
 from substrax_eqx._step.rewrites import for_cpu, rewritten
+from tests.common import Regression, batches
 
 
 def normal(*shape):
@@ -45,6 +48,13 @@ def assert_channels_last(function, *arguments):
     for equation in found:
         images, _, result = equation.params["dimension_numbers"]
         assert images[1] == result[1] == len(images) - 1
+
+
+def test_the_rewrites_can_be_turned_off():
+    task = sx.setup(Regression(), batches())._task
+    for is_on in (True, False):
+        hooks = dataclasses.replace(task, cpu_rewrites=is_on).around_hooks(lambda x: x.sum(0))
+        assert len(operations("reduce_sum", hooks, normal(2, 3))) == (not is_on)
 
 
 def conv(strides, padding="SAME", **options):
