@@ -55,7 +55,18 @@ def kills(session: nox.Session) -> None:
     """Kills a run 100 times, and checks each resume to the bit."""
     install(session, "test")
     session.install("torch")
-    session.run("pytest", "-m", "slow", "tests/store/test_kills.py", *session.posargs)
+    session.run(
+        "pytest", "-m", "slow", "tests/store/test_kills.py", "-k", "killed", *session.posargs
+    )
+
+
+@nox.session
+def signals(session: nox.Session) -> None:
+    """Sends SIGTERM to 50 runs with DataLoader workers, and raises at each line of the loop."""
+    install(session, "test")
+    session.install("torch")
+    files = ["tests/store/test_kills.py", "tests/loop/test_any_line.py"]
+    session.run("pytest", "-m", "slow", *files, "-k", "not killed", *session.posargs)
 
 
 @nox.session
@@ -63,7 +74,8 @@ def slow(session: nox.Session) -> None:
     """The examples in full, with the fine-tune, which downloads distilgpt2."""
     install(session, "test,finetune")
     session.install("torch", "transformers")
-    session.run("pytest", "-m", "slow", "--ignore", "tests/store/test_kills.py", *session.posargs)
+    elsewhere = ["--ignore=tests/store/test_kills.py", "--ignore=tests/loop/test_any_line.py"]
+    session.run("pytest", "-m", "slow", *elsewhere, *session.posargs)
 
 
 @nox.session

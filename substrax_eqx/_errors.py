@@ -1,14 +1,17 @@
 """The exceptions that users meet, and the pieces that their messages share."""
 
 import difflib
+import functools
 import importlib
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 if TYPE_CHECKING:
     from ._run import Run
+
+_CARRIED = ("run", "runs", "__reduce_ex__")
 
 
 class SetupError(ValueError):
@@ -34,10 +37,6 @@ class DivergenceError(ArithmeticError):
     step: int
     run: "Run"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A run cannot be pickled, and that must not hide this error from a process pool."""
-        return type(self), self.args, {k: v for k, v in vars(self).items() if k != "run"}
-
 
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped the training.
@@ -47,6 +46,24 @@ class Interrupted(KeyboardInterrupt):
     """
 
     run: "Run"
+
+
+def carrying(error: BaseException, **runs: object) -> None:
+    """Puts `run` or `runs` on an exception of any type, which still pickles and copies.
+
+    Runs cannot be pickled, and that must not hide the error from a process pool. So a pickle or a
+    copy leaves them out. `pickle` and `copy` look for the method on the instance first.
+    """
+    vars(error).update(runs, __reduce_ex__=functools.partial(_reduced_without_runs, error))
+
+
+def _reduced_without_runs(error: BaseException, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    reduced = type(error).__reduce_ex__(error, protocol)
+    if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    constructor, arguments, attributes, *rest = reduced
+    attributes = {name: value for name, value in attributes.items() if name not in _CARRIED}
+    return constructor, arguments, attributes, *rest
 
 
 def warn(message: str) -> None:

@@ -35,10 +35,13 @@ class Standing:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Progress:
+    """All that the host knows of a run at one step."""
+
     step: int = 0
     skipped: int = 0
     streak: int = 0  # Skipped steps in a row.
     validated: int = 0  # The step of the last validation.
+    callbacks_owed: int = 0  # Those of this step that an exception kept from being called.
     history: History = dataclasses.field(default_factory=History)
     device_values: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     bookmark: Bookmark | None = None  # At or before this step.
@@ -48,5 +51,7 @@ class Progress:
 
 
 class Snapshot(NamedTuple):
+    """All that a run needs in order to go on."""
+
     state: TrainState
     progress: Progress

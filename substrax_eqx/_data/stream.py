@@ -60,6 +60,8 @@ class Stream:
         self._origin = self._opening
         self.start = start._replace(origin_digest=self._origin, opening_digest=self._origin)
         self._own_states = self._states()
+        # An exception may leave a batch read but not counted, or a generator finished.
+        self._is_sound = True
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -67,24 +69,25 @@ class Stream:
 
         Validation may draw from the same ones in between, which a replay would not repeat.
         """
+        if not self._is_sound:
+            self._iterator = None  # So `seek` starts from its bookmark.
+        self._is_sound = False
         outside = self._states()
-        self._set_states(self._own_states)
         try:
+            self._set_states(self._own_states)
             yield
+            self._is_sound = True
         finally:
             self._own_states = self._states()
             self._set_states(outside)
 
     def __next__(self) -> Batch:
-        try:
-            batch, self._ahead = self._ahead or self._pull(), None
-            self._position += 1
-            self._served += 1
-            if self._served == self.length:
-                batch = self._finish_epoch(batch)
-        except BaseException:
-            self._iterator = None  # A generator that raised is finished, and would look dry.
-            raise
+        batch = self._ahead or self._pull()
+        self._ahead = None
+        self._position += 1
+        self._served += 1
+        if self._served == self.length:
+            batch = self._finish_epoch(batch)
         self._last = batch
         return batch
 

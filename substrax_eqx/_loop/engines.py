@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 
 from .._arrays import is_key, total_bytes
 from .._data.batches import Block
+from .._data.feeds import cut
 from .._data.stream import Bookmark
 from .._placement import copy_on_device
 from .._plan.bindings import Binding
@@ -33,7 +34,43 @@ class Round:
     blocks: Sequence[Block]
     values: dict[Binding, np.ndarray]
     schedules: Schedules
-    bookmark: Bookmark | None  # At or before its end.
+    bookmark: Bookmark | None  # At or before its end, if one is known.
+
+    def shortened(self, steps: int) -> "Round":
+        """The same round, with only its first `steps` steps."""
+        if steps == self.steps:
+            return self
+        accum = sum(block.size for block in self.blocks) // self.steps
+        blocks = cut(self.blocks, steps * accum)
+        return dataclasses.replace(self, steps=steps, blocks=blocks, bookmark=None)
+
+
+class Landed(NamedTuple):
+    """A round that the device has finished, with an entry for each member."""
+
+    start: int  # The step that it started from.
+    rounds: Sequence[Round] = ()
+    records: Sequence[Records] = ()
+    error: Exception | None = None  # What the step after these raised.
+
+
+class _Flight(NamedTuple):
+    """A round on the device, with all that is needed to finish it from any point."""
+
+    rounds: Sequence[Round]
+    programs: Sequence[Program]
+    reuse_from: int
+    outputs: list[tuple[Carry | None, Records]]  # Of each call so far. The last has its carry.
+    errors: list[Exception]
+
+
+class _Position(NamedTuple):
+    """Where the engine stands. It is only ever replaced whole, so no exception can tear it."""
+
+    step: int
+    carry: Carry  # At `step`. A flight may have taken its buffers.
+    landed: Landed
+    flight: _Flight | None = None
 
 
 def streak_limit(plan: Plan) -> int:
@@ -50,7 +87,10 @@ def _reuse_from(plan: Plan) -> int:
 
 
 class Engine:
-    """Trains one run. Its state is donated to each call, unless someone else holds it."""
+    """Trains one run: `prepare`, `launch`, then `land`, which finishes whatever was begun.
+
+    A large state is donated to each call, unless someone else holds it.
+    """
 
     members: int | None = None
 
@@ -58,38 +98,117 @@ class Engine:
         self._plan = plans[0]
         self._streak_limit, self._reuse_from = streak_limit(self._plan), _reuse_from(self._plan)
         self._device_values = dict(snapshots[0].progress.device_values)
-        self.step = snapshots[0].progress.step
+        step = snapshots[0].progress.step
         pairs = list(zip(plans, snapshots, strict=True))
-        self._carry = self._joined([_carry(plan, snapshot) for plan, snapshot in pairs])
+        carry = self._joined([_carry(plan, snapshot) for plan, snapshot in pairs])
+        self._now = _Position(step, carry, Landed(step))
         self._context = self._joined(
             [plan.task.with_device_values(s.progress.device_values) for plan, s in pairs]
         )
         self._is_shared = True
-        self._in_flight: Any = None
+
+    @property
+    def step(self) -> int:
+        """The steps that have landed."""
+        return self._now.step
 
     def prepare(self, rounds: Sequence[Round]) -> list[Program]:
         """All that can fail or compile before a launch."""
         programs = self._plan.training.for_blocks(rounds[0].blocks, self.members)
-        if self._is_shared and programs[0].donates:
-            _copy_in_place(self._carry.state)
+        if self._is_shared and any(program.donates for program in programs):
+            _copy_in_place(self._now.carry.state)
+            self._is_shared = False
         return programs
 
     def launch(self, rounds: Sequence[Round], programs: Sequence[Program]) -> None:
-        carry, results = self._carry, []
+        """Starts a round, and does not wait for it."""
+        flight = _Flight(rounds, programs, self._reuse_in(rounds[0]), [], [])
+        self._now = self._now._replace(flight=flight)
+        try:
+            self._call(flight)
+        except Exception as error:
+            if not self._can_go_back(flight):
+                raise
+            flight.errors.append(error)
+
+    def land(self) -> Landed:
+        """The latest round, once it is finished. If a step raised, the part before that step."""
+        flight = self._now.flight
+        if flight is not None and not flight.errors:
+            try:
+                self._now = self._finished(flight)
+            except Exception as error:
+                if not self._can_go_back(flight):
+                    raise
+                flight.errors.append(error)
+        if flight is not None and flight.errors:
+            self._now = self._before_error(flight)
+        return self._now.landed
+
+    def _call(self, flight: _Flight) -> None:
+        """Makes those of the flight's calls that have not been made."""
+        rounds, outputs = flight.rounds, flight.outputs
+        blocks = rounds[0].blocks
+        if len(outputs) == len(blocks):
+            return
         schedules = self._joined([round_.schedules for round_ in rounds])
+        limits = self._streak_limit, flight.reuse_from
         position = self.step * self._plan.horizon.accum
-        limits = self._streak_limit, self._reuse_in(rounds[0])
-        for i, (block, program) in enumerate(zip(rounds[0].blocks, programs, strict=True)):
-            tables = list(block.tables)
-            if block.resident:
-                tables = self._joined([list(round_.blocks[i].tables) for round_ in rounds])
-            control = np.array(Control(position, block.size, self.step + 1, *limits), np.int32)
-            carry, records = program(
-                carry, self._context, schedules, tables, list(block.resident), control
-            )
-            results.append((block.size, records))
+        for i, (block, program) in enumerate(zip(blocks, flight.programs, strict=False)):
+            if i == len(outputs):
+                tables = list(block.tables)
+                if block.resident:
+                    tables = self._joined([list(round_.blocks[i].tables) for round_ in rounds])
+                control = np.array(Control(position, block.size, self.step + 1, *limits), np.int32)
+                inputs = self._context, schedules, tables, list(block.resident), control
+                carry = outputs[-1][0] if outputs else self._now.carry
+                # From this call on, its output is the only state there is: one line does both.
+                outputs.append(program(carry, *inputs))
+                if i:
+                    outputs[i - 1] = None, outputs[i - 1][1]  # Frees a state that was not donated.
             position += block.size
-        self._in_flight = carry, results, rounds[0].steps
+
+    def _finished(self, flight: _Flight) -> _Position:
+        """Waits for the flight, and returns the position after it."""
+        self._call(flight)
+        first_round = flight.rounds[0]
+        tables = [
+            np.asarray(records.table)[..., : block.size, :]
+            for block, (_, records) in zip(first_round.blocks, flight.outputs, strict=True)
+        ]
+        table = np.concatenate(tables, axis=-2)
+        carry, like = flight.outputs[-1]
+        assert carry is not None
+        records = [dataclasses.replace(like, table=t) for t in (table if self.members else [table])]
+        landed = Landed(self.step, flight.rounds, records)
+        return _Position(self.step + first_round.steps, carry, landed)
+
+    def _can_go_back(self, flight: _Flight) -> bool:
+        """Programs that call the host, and so can raise, never donate the state."""
+        return not any(program.donates for program in flight.programs)
+
+    def _before_error(self, flight: _Flight) -> _Position:
+        """Finds the step that raised by bisection, with shorter calls from the same state."""
+        error = flight.errors[0]
+        start = good = _Position(self.step, self._now.carry, Landed(self.step))
+        steps = flight.rounds[0].steps
+        passes = 0
+        fails = steps + 1
+        # The other processes would take no part in these calls.
+        while passes + 1 < fails and not self._plan.task.placement.spans_processes:
+            middle = (passes + fails) // 2
+            rounds = [round_.shortened(middle) for round_ in flight.rounds]
+            try:
+                good = self._finished(flight._replace(rounds=rounds, outputs=[]))
+                passes = middle
+            except Exception as earlier:
+                error = earlier
+                fails = middle
+        if fails > steps:  # It did not recur, so any of the steps may have raised it.
+            good = start
+        else:
+            vars(error)["step"] = self.step + fails
+        return good._replace(landed=good.landed._replace(error=error))
 
     def _reuse_in(self, round_: Round) -> int:
         """A round that starts at new Device values reuses no gradient in its first step."""
@@ -102,35 +221,27 @@ class Engine:
                 self._device_values[name] = values[-1]
         return first
 
-    def wait(self) -> list[Records]:
-        """Each member's records of the round in flight."""
-        (carry, results, steps), self._in_flight = self._in_flight, None
-        tables = [np.asarray(records.table)[..., :size, :] for size, records in results]
-        self._carry, self.step, self._is_shared = carry, self.step + steps, False
-        table, first = np.concatenate(tables, axis=-2), results[0][1]
-        return [dataclasses.replace(first, table=t) for t in (table if self.members else [table])]
+    def borrowed_state(self, member: int) -> TrainState:
+        """The engine's own arrays, which the next launch may delete."""
+        return TrainState(*map(list, self._now.carry.state))
 
-    def view(self, member: int) -> TrainState:
-        """Valid until the next launch."""
-        return TrainState(*map(list, self._carry.state))
-
-    def keep(self, member: int) -> TrainState:
-        """Valid for good: the next launch works on a copy."""
+    def lasting_state(self, member: int) -> TrainState:
+        """Arrays that stay valid, because the next launch works on a copy."""
         self._is_shared = True
-        return self.view(member)
+        return self.borrowed_state(member)
 
-    def stash(self, member: int) -> TrainState:
-        """Valid for good, and off the device if it is large."""
-        state = self.view(member)
+    def offloaded_state(self, member: int) -> TrainState:
+        """Arrays that stay valid, and take no room on the device if they are large."""
+        state = self.borrowed_state(member)
         placement = self._plan.task.placement
         if placement.has_own_memory and total_bytes(state) > DONATED_BYTES:
             return placement.offloaded(state)
-        return self.keep(member)
+        return self.lasting_state(member)
 
     @property
     def is_intact(self) -> bool:
-        """False if a call that failed took the donated state with it."""
-        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._carry.state))
+        """False if the device failed in a call, and took the donated state with it."""
+        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._now.carry.state))
 
     def _joined(self, trees: Sequence[Any]) -> Any:
         return trees[0]
@@ -142,15 +253,17 @@ class StackedEngine(Engine):
     def __init__(self, plans: Sequence[Plan], snapshots: Sequence[Snapshot], members: int) -> None:
         self.members = members
         super().__init__(plans, snapshots)
-        self._carry, self._context = jax.device_put((self._carry, self._context))
+        self._now = self._now._replace(carry=jax.device_put(self._now.carry))
+        self._context = jax.device_put(self._context)
         self._host: tuple[int, TrainState] | None = None
 
-    def view(self, member: int) -> TrainState:
+    def borrowed_state(self, member: int) -> TrainState:
+        """A copy, so it is valid for good."""
         if self._host is None or self._host[0] != self.step:
-            self._host = self.step, jax.tree.map(np.array, self._carry.state)
+            self._host = self.step, jax.tree.map(np.array, self._now.carry.state)
         return jax.device_put(jax.tree.map(lambda x: x[member].copy(), self._host[1]))
 
-    keep = stash = view
+    lasting_state = offloaded_state = borrowed_state
 
     def _joined(self, trees: Sequence[Any]) -> Any:
         assert self.members is not None

@@ -1,68 +1,141 @@
 """Sending the history to loggers, none of which can end the run."""
 
 import collections
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._errors import warn
+from .._history import History
 from .._snapshot import Progress
 from ..loggers import Logger, RunInfo
+from .signals import LOGGERS, Abandoned, Signals
+
+Outcome: TypeAlias = Literal["finished", "interrupted", "failed"]
+_OPTIONAL_METHODS = ("flush", "mark")
+
+
+class _Call(NamedTuple):
+    """A call of one logger's method."""
+
+    logger: Logger
+    method: str
+    make: Callable[[Logger], object]
+
+
+class _Outbox(NamedTuple):
+    """The calls still to be made, and how far the log is once they have been.
+
+    It is replaced whole, and each call leaves it on the line that makes the call. So an exception
+    between two lines loses no call, and repeats none.
+    """
+
+    calls: collections.deque[_Call]
+    read_to: int  # The step up to which the history has been read.
+    last_row: int  # The step of the last row.
+    is_closed: bool = False
 
 
 class Log:
-    def __init__(self, loggers: Sequence[Logger], every: int, info: RunInfo) -> None:
-        self._every, self._logged = every, info.step
-        self._last_row = info.step
+    """The loggers of one `train`. Any method can be called again after an exception."""
+
+    def __init__(
+        self, loggers: Sequence[Logger], every: int, info: RunInfo, signals: Signals
+    ) -> None:
+        self._loggers = list(loggers)
+        self._every = every
+        self._signals = signals
         self._warned: set[int] = set()
-        self._loggers: list[Logger] = []
-        try:
-            self._loggers.extend(logger for logger in loggers if self._try(logger, "start", info))
-        except BaseException:  # Ctrl-C, or warnings as errors.
-            self.close("failed")
-            raise
+        self._dropped: set[int] = set()
+        self._outbox = _Outbox(collections.deque(self._calls("start", info)), info.step, info.step)
+
+    def start(self) -> None:
+        """Starts each logger. One that fails to start is left out from then on."""
+        self._deliver()
 
     def catch_up(self, progress: Progress) -> None:
         """Logs each `every`-th step and each validation since the last call, and a last step."""
-        after, self._logged = self._logged, progress.step
-        is_last = progress.stop_reason is not None and self._last_row < progress.step
-        if is_last:
-            after = min(after, progress.step - 1)
-        if not self._loggers or after == progress.step:
+        self._deliver()
+        after = self._outbox.read_to
+        last_step = None
+        if progress.stop_reason is not None and self._outbox.last_row < progress.step:
+            last_step = progress.step
+            after = min(after, last_step - 1)
+        if after == progress.step:
             return
+        rows = self._rows(progress.history, after, last_step)
+        calls: collections.deque[_Call] = collections.deque()
+        for step in sorted(rows):
+            for logger in self._loggers:
+                calls.append(_call(logger, "log", step, dict(rows[step])))
+        if rows:
+            calls.extend(self._calls("flush"))
+        self._outbox = _Outbox(calls, progress.step, max(rows, default=self._outbox.last_row))
+        self._deliver()
+
+    def close(self, outcome: Outcome) -> None:
+        """Tells each logger how training ended, and closes it."""
+        if not self._outbox.is_closed:
+            calls = [*self._outbox.calls, *self._calls("mark", outcome), *self._calls("close")]
+            self._outbox = self._outbox._replace(calls=collections.deque(calls), is_closed=True)
+        self._deliver()
+
+    def _rows(
+        self, history: History, after: int, last_step: int | None
+    ) -> dict[int, dict[str, float]]:
         rows: dict[int, dict[str, float]] = collections.defaultdict(dict)
-        for name, series in progress.history.series.items():
+        for name, series in history.series.items():
             start = np.searchsorted(series.steps, after, side="right")
-            steps, values = series.steps[start:], series.values[start:]
+            steps = series.steps[start:]
+            values = series.values[start:]
             if values.ndim == 1 and values.dtype.kind != "c":
-                wanted = (steps % self._every == 0) | name.startswith("val/")
-                if is_last:
-                    wanted |= steps == progress.step
+                wanted = slice(None) if name.startswith("val/") else self._are_due(steps, last_step)
                 numbers = values[wanted].astype(float).tolist()
                 for step, value in zip(steps[wanted].tolist(), numbers, strict=True):
                     rows[step][name] = value
-        for step in sorted(rows):
-            self._last_row = step
-            for logger in self._loggers:
-                self._try(logger, "log", step, dict(rows[step]))
-        for logger in self._loggers if rows else ():
-            if hasattr(logger, "flush"):
-                self._try(logger, "flush")
+        return rows
 
-    def close(self, outcome: str) -> None:
+    def _are_due(self, steps: np.ndarray, last_step: int | None) -> np.ndarray:
+        are_due = steps % self._every == 0
+        if last_step is not None:
+            are_due |= steps == last_step
+        return are_due
+
+    def _calls(self, method: str, *arguments: object) -> Iterable[_Call]:
         for logger in self._loggers:
-            if hasattr(logger, "mark"):
-                self._try(logger, "mark", outcome)
-            self._try(logger, "close")
+            if method not in _OPTIONAL_METHODS or hasattr(logger, method):
+                yield _call(logger, method, *arguments)
 
-    def _try(self, logger: Logger, method: str, *arguments: Any) -> bool:
+    def _deliver(self) -> None:
+        calls = self._outbox.calls
+        while calls:
+            if id(calls[0].logger) in self._dropped:
+                calls.popleft()
+            else:
+                with self._signals.under(LOGGERS):
+                    self._make_first(calls)
+
+    def _make_first(self, calls: collections.deque[_Call]) -> None:
+        call = calls[0]
         try:
-            getattr(logger, method)(*arguments)
-        except Exception as error:
-            if id(logger) not in self._warned:
-                self._warned.add(id(logger))
-                name = type(logger).__name__
-                warn(f"{name}.{method} failed, and training goes on: {error!r}")
-            return False
-        return True
+            calls.popleft().make(call.logger)
+        except BaseException as error:
+            if calls and calls[0] is call:
+                raise  # The call was not made, so this is not the logger's error.
+            if call.method == "start" or isinstance(error, Abandoned):
+                self._dropped.add(id(call.logger))
+            if not isinstance(error, Exception | Abandoned):
+                raise
+            self._warn(call, error)
+
+    def _warn(self, call: _Call, error: BaseException) -> None:
+        if id(call.logger) not in self._warned:
+            self._warned.add(id(call.logger))
+            name = type(call.logger).__name__
+            warn(f"{name}.{call.method} failed, and training goes on: {error!r}")
+
+
+def _call(logger: Logger, method: str, *arguments: object) -> _Call:
+    return _Call(logger, method, operator.methodcaller(method, *arguments))

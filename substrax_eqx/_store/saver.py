@@ -8,7 +8,7 @@ import importlib.metadata
 import math
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -34,6 +34,8 @@ _PACKAGES = ("substrax-eqx", "jax", "jaxlib", "equinox", "optax", "orbax-checkpo
 
 
 class Due(enum.IntEnum):
+    """What should be saved now. `LATEST` includes the bests that are waiting."""
+
     NOTHING = 0
     BEST = 1
     LATEST = 2
@@ -42,9 +44,7 @@ class Due(enum.IntEnum):
 class NoSaver:
     """Without a `run_dir`."""
 
-    @contextlib.contextmanager
-    def opened(self, progress: Progress) -> Iterator[Sequence[Logger]]:
-        yield ()
+    loggers: Sequence[Logger] = ()
 
     def due(self) -> Due:
         return Due.NOTHING
@@ -73,7 +73,9 @@ class _Metrics(JSONLines):
 
 
 class Saver(NoSaver):
-    def __init__(self, plan: Plan) -> None:
+    """Writes a run's checkpoints. It holds the directory's lock until `resources` is closed."""
+
+    def __init__(self, plan: Plan, progress: Progress, resources: contextlib.ExitStack) -> None:
         assert plan.directory is not None
         self._plan, self._directory = plan, RunDirectory(plan.directory)
         self._placement = plan.task.placement
@@ -86,32 +88,31 @@ class Saver(NoSaver):
         is_large = total_bytes(plan.training.carry_types.state) > DONATED_BYTES
         self._needs_buffer = is_large and not self._placement.spans_processes
         self._buffer: TrainState | None = None
+        self.loggers = (_Metrics(self._directory.metrics),)
+        self._open(progress, resources)
 
-    @contextlib.contextmanager
-    def opened(self, progress: Progress) -> Iterator[Sequence[Logger]]:
+    def _open(self, progress: Progress, resources: contextlib.ExitStack) -> None:
         plan, directory = self._plan, self._directory
-        with contextlib.ExitStack() as stack:
-            with self._placement.together():
-                if self._placement.writes:
-                    stack.enter_context(directory.locked())
-                    self._claim(progress.step)
-            stack.enter_context(self._worker)
-            saved_step = max(directory.steps(), default=0)
-            self._saved = saved_step, min(saved_step, progress.validated)
-            description = {
-                "run_id": plan.run_id,
-                "total_steps": plan.horizon.total,
-                "monitor": plan.settings.monitored,
-                "identity": identity(plan),
-                "choices": choices(plan),
-                "hyperparameters": {str(i): repr(v) for i, v in plan.hyperparameters.items()},
-            }
-            history = HistoryWriter(directory.history, progress.history, saved_step)
-            optimizers = plan.training.mode.optimizers
-            self._writer = CheckpointWriter(directory, plan.task, optimizers, description, history)
-            if progress.best is not None:
-                self.note_best(progress.best)
-            yield (_Metrics(directory.metrics),)
+        with self._placement.together():
+            if self._placement.writes:
+                resources.enter_context(directory.locked())
+                self._claim(progress.step)
+        resources.enter_context(self._worker)
+        saved_step = max(directory.steps(), default=0)
+        self._saved = min(_moment(progress), (saved_step, saved_step, 0))
+        description = {
+            "run_id": plan.run_id,
+            "total_steps": plan.horizon.total,
+            "monitor": plan.settings.monitored,
+            "identity": identity(plan),
+            "choices": choices(plan),
+            "hyperparameters": {str(i): repr(v) for i, v in plan.hyperparameters.items()},
+        }
+        history = HistoryWriter(directory.history, progress.history, saved_step)
+        optimizers = plan.training.mode.optimizers
+        self._writer = CheckpointWriter(directory, plan.task, optimizers, description, history)
+        if progress.best is not None:
+            self.note_best(progress.best)
 
     def _claim(self, step: int) -> None:
         plan, directory = self._plan, self._directory
@@ -168,18 +169,17 @@ class Saver(NoSaver):
         self._bests.append(snapshot)
 
     def save(self, latest: Snapshot | None) -> None:
-        """Starts to write the bests that are waiting, then `latest`."""
+        """Starts to write the bests that are waiting, then `latest`, unless they are written."""
         self.wait()
         by_step = {s.progress.step: s for s in (*self._bests, latest) if s is not None}
-        snapshots = [s for s in by_step.values() if _moment(s) > self._saved]
+        snapshots = [s for s in by_step.values() if _moment(s.progress) > self._saved]
+        if snapshots:
+            self._job = self._worker.submit(self._write, snapshots)
         self._bests.clear()
         if latest is not None:
             self._saved_at = time.monotonic()
-        if snapshots:
-            self._saved = _moment(snapshots[-1])
-            self._job = self._worker.submit(self._write, snapshots)
-            if self._placement.spans_processes:  # Its collectives must not mix with a step's.
-                self.wait()
+        if self._placement.spans_processes:  # Its collectives must not mix with a step's.
+            self.wait()
 
     def failure(self) -> BaseException | None:
         return self._job.exception() if self._job.done() else None
@@ -194,6 +194,7 @@ class Saver(NoSaver):
             with sealed.explaining(f"save step {snapshot.progress.step} to {directory.path}"):
                 try:
                     self._writer.write(snapshot)
+                    self._saved = _moment(snapshot.progress)
                     self._remove_surplus(snapshot.progress)
                 finally:
                     if self._placement.writes:  # A full disk gets its space back.
@@ -218,9 +219,9 @@ class Saver(NoSaver):
             sealed.remove(self._directory.checkpoint(step))
 
 
-def _moment(snapshot: Snapshot) -> tuple[int, int]:
-    """A step that was saved before its validation is saved again after it."""
-    return snapshot.progress.step, snapshot.progress.validated
+def _moment(progress: Progress) -> tuple[int, int, int]:
+    """A step that was saved before its validation or its callbacks is saved again after them."""
+    return progress.step, progress.validated, -progress.callbacks_owed
 
 
 def _versions() -> dict[str, str]:

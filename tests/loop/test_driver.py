@@ -1,5 +1,8 @@
 """What the caller holds stays valid, and what fails mid-run loses nothing."""
 
+import copy
+import pickle
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -9,6 +12,7 @@ import substrax_eqx as sx
 from substrax_eqx._step.programs import DONATED_BYTES
 from tests.common import Regression, assert_same_run, batches, mlp, squared_error
 from tests.step.reference import distance
+from tests.store.scenarios import Manual
 
 WIDE = DONATED_BYTES // 16  # A smaller state is never donated.
 GENTLE = {"schedules": {"learning_rate": 1e-4}}
@@ -42,16 +46,57 @@ def test_nothing_that_the_caller_holds_is_donated():
     assert_same_run(start.train(), end)
 
 
-def test_an_error_inside_a_step_leaves_the_last_good_run():
-    class Checked(Regression):
-        def loss(self, model, batch, *, step):
-            return eqx.error_if(squared_error(model, batch), step == 5, "step five")
+class Checked(Regression):
+    def loss(self, model, batch, *, step):
+        loss = self.scale * squared_error(model, batch)
+        return eqx.error_if(loss, (step == 11) & (self.scale == 1), "step eleven")
 
-    start = sx.setup(Checked(width=WIDE), batches(), steps_per_call=2, **GENTLE)
-    with pytest.raises(Exception, match="step five") as caught:
+
+class CheckedManual(Manual):
+    def train_step(self, model, optimizers, batch, *, key, step):
+        def check(step):
+            if step == 11:
+                raise ValueError("step eleven")
+
+        jax.debug.callback(check, step)
+        return super().train_step(model, optimizers, batch, key=key)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "settings"),
+    [(Checked(width=WIDE), {"accum": 3, **GENTLE}), (CheckedManual(), {})],
+    ids=["accum", "manual"],
+)
+def test_an_error_inside_a_step_leaves_the_run_at_the_step_before(experiment, settings):
+    start = sx.setup(experiment, batches(), max_steps=16, steps_per_call=8, **settings)
+    with pytest.raises(Exception, match="step eleven") as caught:
         start.train()
-    assert caught.value.run.step == 4 and is_alive(caught.value.run.model)
-    assert_same_run(caught.value.run, start.train(4))
+    assert caught.value.step == 11 and is_alive(caught.value.run.model)
+    assert_same_run(caught.value.run, start.train(10))
+    assert "step eleven" in str(pickle.loads(pickle.dumps(caught.value)))
+
+
+def test_an_error_inside_a_step_of_a_stacked_sweep():
+    with pytest.raises(Exception, match="step eleven") as caught:
+        sx.sweep(Checked(), batches(), {"scale": [0.5, 1.0]}, parallel=2, max_steps=16)
+    assert (caught.value.step, caught.value.run.step) == (11, 10)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [FileNotFoundError(2, "gone", "shard"), ImportError("no", name="x"), KeyboardInterrupt()],
+    ids=repr,
+)
+def test_an_error_that_carries_a_run_pickles_and_copies(error):
+    def fail(run):
+        raise error
+
+    with pytest.raises((type(error), sx.Interrupted)) as caught:
+        sx.train(Regression(), batches(), callbacks=[sx.every(3, fail)])
+    raised = caught.value
+    for twin in (pickle.loads(pickle.dumps(raised)), copy.copy(raised), copy.deepcopy(raised)):
+        assert (type(twin), str(twin)) == (type(raised), str(raised))
+    assert raised.run.step == 3
 
 
 class Flaky:

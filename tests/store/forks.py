@@ -13,12 +13,15 @@ import sys
 import threading
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import jax
 
 import substrax_eqx as sx
+from substrax_eqx._step.programs import DONATED_BYTES
 from substrax_eqx._store import sealed
+from tests.common import batches
 from tests.store import scenarios
 from tests.store.helpers import plain
 
@@ -91,6 +94,49 @@ def train(name, run_dir, number=signal.SIGKILL, step=None, delay=0.0, in_save=Fa
     send(resumed=run.step)
     run = run.train()
     send(step=run.step, fingerprint=scenarios.fingerprint(run))
+
+
+def train_with_workers(name, run_dir, step=None, delay=0.0):
+    """Sends SIGTERM to itself and its loaders' workers, `delay` seconds after it logs `step`."""
+    os.setpgid(0, 0)
+    # Another process sends it, so it does not wait for this one to let go of the interpreter.
+    sender = f"read go && sleep {delay:.4f} && kill -TERM -{os.getpid()}"
+    shell = subprocess.Popen(["sh", "-c", sender], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+    class Trigger:
+        def start(self, info):
+            pass
+
+        def log(self, now, metrics):
+            if now == step:
+                os.write(shell.stdin.fileno(), b"go\n")
+
+        def close(self):
+            pass
+
+    def await_signal(run):
+        """So that no trial ends before its signal."""
+        if step is not None and run.step == run.total_steps:
+            time.sleep(100)
+
+    steps = 200
+    run = sx.setup(
+        scenarios.Regression(width=DONATED_BYTES // 16),
+        scenarios.torch_loader(num_workers=2, rows=800),
+        val=batches(2, seed=1),
+        val_every=20,
+        max_steps=steps,
+        steps_per_call=4,
+        schedules={"learning_rate": lambda total: lambda t: 1e-4 / t},
+        callbacks=[sx.every(steps, await_signal)],
+        loggers=[Trigger()],
+        log_every=1,
+        run_dir=run_dir,
+        resume=True,
+    )
+    send(resumed=run.step)
+    run = run.train()
+    send(step=run.step, fingerprint=zlib.crc32(repr(scenarios.fingerprint(run)).encode()))
 
 
 def hold(run_dir):

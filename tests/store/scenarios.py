@@ -50,11 +50,11 @@ class LineSearch(Regression):
 class Rows:
     """Its repr holds its address, as that of most users' datasets does."""
 
-    def __init__(self):
-        self.data = dataset()
+    def __init__(self, rows=64):
+        self.data = dataset(rows)
 
     def __len__(self):
-        return 64
+        return len(self.data["y"])
 
     def __getitem__(self, i):
         return {name: column[i] for name, column in self.data.items()}
@@ -70,11 +70,11 @@ def grain_loader(seed=1):
     return grain.MapDataset.source(Rows()).shuffle(seed=seed).batch(8)
 
 
-def torch_loader():
+def torch_loader(rows=64, **options):
     import torch
 
     generator = torch.Generator().manual_seed(1)
-    return torch.utils.data.DataLoader(Rows(), 8, shuffle=True, generator=generator)
+    return torch.utils.data.DataLoader(Rows(rows), 8, shuffle=True, generator=generator, **options)
 
 
 LOADERS = {"array": array_loader, "list": batches, "grain": grain_loader, "torch": torch_loader}

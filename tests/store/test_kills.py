@@ -80,6 +80,27 @@ def test_runs_killed_at_random_moments_end_the_same(server, tmp_path, name):
     assert_finishes_as(whole, tmp_path / "whole", result, path)
 
 
+@pytest.mark.slow
+def test_sigterm_to_a_run_and_its_workers_saves_and_exits_143(server, tmp_path):
+    """The environment variable SIGTERMS gives the number of runs."""
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
+
+    def train(run_dir, **moment):
+        return server.run(forks.train_with_workers, name="torch", run_dir=run_dir, **moment)
+
+    rng, whole = random.Random(0), train(tmp_path / "whole")
+    for trial in range(int(os.environ.get("SIGTERMS", "50"))):
+        path, step = tmp_path / str(trial), rng.randint(1, whole["step"] * 3 // 4)
+        result = train(path, step=step, delay=rng.uniform(0, 0.1))
+        assert result["exit"] == 128 + signal.SIGTERM, result
+        last_logged = read_lines(path / "metrics.jsonl")[-1]["step"]
+        result = train(path)
+        assert step <= result["resumed"] == last_logged
+        assert_finishes_as(whole, tmp_path / "whole", result, path)
+        shutil.rmtree(path)
+
+
 def test_a_second_process_is_refused_until_the_first_dies(server, tmp_path):
     server.start(forks.hold, run_dir=tmp_path)
     pid = server.receive()["pid"]
