@@ -63,6 +63,8 @@ class Stager:
     def _take(self, feed: Feed, mark: Bookmark | None, done: int, steps: int) -> Taken:
         """An error is returned, not raised, so that the other processes hear of it in `agree`."""
         accum = self._plan.horizon.accum
+        if self._signals.errors:  # One that was held back must not wait for a stalled loader.
+            steps = 0
         try:
             with self._signals.under(USER_CODE):
                 return feed.take(mark, done * accum, steps, accum, self._signals.pending)
