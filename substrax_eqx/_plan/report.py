@@ -1,14 +1,13 @@
 """The binding report: the plan as plain text."""
 
 import collections
-import itertools
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from .._experiment.describe import shown, shown_field
 from .._experiment.markers import Marker, names_marked
 from .._step.task import Task
+from .._text import labelled, table
 from .bindings import Binding
 from .optimizers import Site
 from .plan import Plan
@@ -59,47 +58,8 @@ def field_lines(task: Task) -> Iterator[str]:
         yield _fact(marker.value, [f"{n}={shown_field(experiment, n)}" for n in names])
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int | None = None) -> str:
-    """Aligned columns. To fit `width`, the cells of the widest ones wrap."""
-    cells = [list(map(_printable, row)) for row in (header, *rows)]
-    widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
-    while width and sum(widths) + 2 * (len(widths) - 1) > width:
-        widths[widths.index(max(widths))] -= 1
-    cells.insert(1, ["-" * size for size in widths])
-    return "\n".join(
-        "  ".join(map(str.ljust, line, widths)).rstrip()
-        for row in cells
-        for line in itertools.zip_longest(*map(_wrapped, row, widths), fillvalue="")
-    )
-
-
-def _wrapped(cell: str, width: int) -> list[str]:
-    """Lines break after a space or a dot. All but the first are indented."""
-    lines = []
-    while len(cell) > width:
-        end = 1 + max(cell.rfind(" ", 2, width + 1), cell.rfind(".", 2, width)) or width
-        lines.append(cell[:end].rstrip())
-        cell = " " + cell[end:]
-    return [*lines, cell]
-
-
-def _printable(text: str) -> str:
-    """A name may hold a line break, or an escape that a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _fact(label: str, items: Sequence[str]) -> str:
-    # Lines break between items, never inside one that fits.
-    room = _WIDTH - _INDENT
-    glued = [x.replace(" ", "\0") if len(x) < room else x for x in map(_printable, items)]
-    text = textwrap.fill(
-        ", ".join(glued),
-        _WIDTH,
-        initial_indent=label.ljust(_INDENT),
-        subsequent_indent=" " * _INDENT,
-        break_on_hyphens=False,
-    )
-    return text.replace("\0", " ")
+    return labelled(label, items, _INDENT, _WIDTH)
 
 
 def _setting(plan: Plan, name: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 import substrax_eqx as sx
-from substrax_eqx._plan.report import table
+from substrax_eqx._text import labelled, table
 from substrax_eqx.optim import ParamGroup, PathContains, Rule
 from tests.common import batches, xla_compiles
 from tests.plan.probes import Players, Probe, adamw, group, ramp
@@ -155,6 +155,20 @@ def test_a_narrow_table_wraps_and_loses_nothing():
         "one.     four,",
         " two.     five",
         " three",
+    ]
+
+
+def test_markup_stays_text_and_wide_characters_line_up():
+    assert table(["[bold]a", "b"], [["学習率", ":smile:"]]).splitlines() == [
+        "[bold]a  b",
+        "-------  -------",
+        "学習率   :smile:",
+    ]
+    assert labelled("Host", ["[/] a", "b c", "x" * 9], 5, 13).splitlines() == [
+        "Host [/] a,",
+        "     b c,",
+        "     xxxxxxxx",
+        "     x",
     ]
 
 
