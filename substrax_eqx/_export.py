@@ -54,7 +54,8 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
     context = context._replace(device=list(map(_as_declared, context.device, task.fields.types)))
 
     form, example = flatten_batch(batch)
-    example, form = own_batch(form, example), in_jax_dtypes(form)
+    example = own_batch(form, example)
+    form = in_jax_dtypes(form)
 
     def forward(arrays: Arrays) -> PyTree:
         key = keys_from(context, EVALUATION_KEYS, 0, 1)[0]
@@ -129,10 +130,12 @@ def _serialized(task: Task, forward: Forward, form: Form, example: Arrays) -> by
         )
     batched = _batch_axes(example, outputs)
     rows = jax.export.symbolic_shape("rows")
-    types = [
-        jax.ShapeDtypeStruct((*rows, *x.shape[1:]) if axis == 0 else x.shape, x.dtype)
-        for x, axis in zip(example, batched, strict=True)
-    ]
+    types = []
+    for array, axis in zip(example, batched, strict=True):
+        shape = array.shape
+        if axis == 0:
+            shape = (*rows, *shape[1:])
+        types.append(jax.ShapeDtypeStruct(shape, array.dtype))
     try:
         jax.eval_shape(forward, types)
     except Exception as error:  # It traced at the example's size, so the open size is the cause.
@@ -188,9 +191,9 @@ def _row_by_row(
         both = jax.jit(lambda arrays: (forward(arrays), mapped(arrays)))
         if varies and jax.tree.all(jax.tree.map(are_close, *both(example))):
             return mapped
-    unproved = (
-        "its rows depend on each other or on key" if varies else "the example's rows are all alike"
-    )
+    unproved = "the example's rows are all alike"
+    if varies:
+        unproved = "its rows depend on each other or on key"
     raise SetupError(
         f"forward() needs the batch size as a Python int, and {unproved}, so it cannot be mapped "
         "over single rows instead. Write x.shape[0] for len(x), and do not branch on it."
@@ -208,6 +211,7 @@ def _plain(tree: PyTree) -> PyTree:
 
 
 def _on_one_device(array: Array) -> Array:
+    """The whole array, gathered from every device and process that holds a part."""
     if len(array.sharding.device_set) == 1:
         return array
     bits = bits_of(array)

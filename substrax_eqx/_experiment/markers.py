@@ -13,6 +13,8 @@ from .._errors import SetupError
 
 
 class Marker(enum.Enum):
+    """The part that a field plays in the compiled program."""
+
     DEVICE = "Device"
     GRAPH_CONST = "GraphConst"
     HOST = "Host"
@@ -31,6 +33,8 @@ Host: TypeAlias = Annotated[_T, Marker.HOST]
 
 
 class Field(NamedTuple):
+    """What the annotation of an experiment's field says."""
+
     marker: Marker
     hint: Any
 
@@ -41,12 +45,18 @@ def remember_local_names(cls: type) -> None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") != cls.__module__:
         frame = frame.f_back
-    scope = {} if frame is None else frame.f_locals
+    scope = {}
+    if frame is not None:
+        scope = frame.f_locals
     cls.__local_names__ = {word: scope[word] for word in words if word in scope}
 
 
 def fields_of(cls: type) -> dict[str, Field]:
-    """Resolved on first use, by when the names that an annotation refers to exist."""
+    """Each field by name. They are resolved on first use, by when the names they refer to exist.
+
+    Raises:
+        SetupError: An annotation has several markers, or one inside its type, or an unknown name.
+    """
     if "__marked_fields__" not in vars(cls):
         names = [field.name for field in dataclasses.fields(cls)]
         cls.__marked_fields__ = {name: _field(cls, name) for name in names}
@@ -54,10 +64,12 @@ def fields_of(cls: type) -> dict[str, Field]:
 
 
 def names_marked(cls: type, marker: Marker) -> list[str]:
+    """The fields that have this marker, in the order of their declaration."""
     return [name for name, field in fields_of(cls).items() if field.marker is marker]
 
 
 def _field(cls: type, name: str) -> Field:
+    """A subclass that annotates a field again without a marker keeps the inherited one."""
     field = Field(Marker.HOST, Any)
     for owner in reversed(cls.__mro__):
         if name in inspect.get_annotations(owner):
@@ -73,8 +85,11 @@ def _field(cls: type, name: str) -> Field:
 
 
 def _evaluated(owner: type, name: str) -> Any:
+    """One annotation as a type, even if it was written as a string."""
     holder = types.SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
-    scope = vars(sys.modules[owner.__module__]) if owner.__module__ in sys.modules else {}
+    scope = {}
+    if owner.__module__ in sys.modules:
+        scope = vars(sys.modules[owner.__module__])
     local_names = vars(owner).get("__local_names__")
     try:
         return typing.get_type_hints(holder, scope, local_names, include_extras=True)[name]
@@ -86,7 +101,9 @@ def _evaluated(owner: type, name: str) -> Any:
 
 
 def _outer_markers(hint: Any) -> set[Marker]:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    """Those around the whole type, or around a member of its union."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is Annotated:
         return {item for item in arguments if isinstance(item, Marker)}
     if origin in (Union, types.UnionType):
