@@ -63,7 +63,7 @@ class RunDirectory:
             return None
         self.check_format(stored)
         # Other tools have a `run_id` too, and of the same form.
-        is_ours = stored.get("format") == FORMAT and stored.keys() & {"versions", "identity"}
+        is_ours = isinstance(stored.get("format"), int) and stored.keys() & {"versions", "identity"}
         if is_ours and _RUN_ID.fullmatch(str(stored.get("run_id"))):
             return stored["run_id"]
         return None
