@@ -13,9 +13,12 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
+
+from .._data import stream
 
 PATIENCE_SECONDS = 0.5  # How long a signal waits for work that can be done again later.
 _HURRIED_SECONDS = 0.1  # How long a second Ctrl-C waits for anything that it may abandon.
@@ -36,12 +39,15 @@ class Policy(NamedTuple):
 
     patience: float  # Seconds until Ctrl-C or SIGTERM abandons it.
     is_exposed: bool  # To what the program's own handlers raise, and to a second Ctrl-C.
+    module: str | None = None  # If given, only code that runs under this module may be cut short.
 
 
 PROTECTED = Policy(math.inf, is_exposed=False)
 """The loop's own bookkeeping."""
 USER_CODE = Policy(2.0, is_exposed=True)
-"""Loaders and callbacks, which may set an alarm and catch its exception themselves."""
+"""Validations and callbacks, which may set an alarm and catch its exception themselves."""
+LOADER = USER_CODE._replace(module=stream.__name__)
+"""The same for the training loader. A stream can be put back, but a half-written block is lost."""
 COLLECTIVE = Policy(math.inf, is_exposed=True)
 """User code that other processes take part in. They would hang if this one left alone."""
 SCHEDULES = Policy(2.0, is_exposed=False)
@@ -137,9 +143,10 @@ class Signals:
         try:
             handler(number, frame)
         except BaseException as error:
-            if self.policy.is_exposed and not self.received:
+            policy = self._policy_at(frame)
+            if policy.is_exposed and not self.received:
                 raise
-            if self.policy is USER_CODE:
+            if policy.is_exposed and policy is not COLLECTIVE:
                 # PyTorch's handler reports workers that the same SIGTERM has killed.
                 raise Abandoned from error
             self.errors.append(error)
@@ -148,7 +155,7 @@ class Signals:
         """The handler of Ctrl-C and SIGTERM."""
         if not self.received:
             self._waiting_since = time.monotonic()
-        is_overdue = self._is_overdue()
+        is_overdue = self._is_overdue(self._policy_at(frame))
         self._is_hurried = self.received == number == signal.SIGINT and not is_overdue
         if self.received != signal.SIGTERM:
             self.received = number
@@ -159,9 +166,16 @@ class Signals:
             self._waiting_since = time.monotonic()  # Its `finally` blocks get time of their own.
             raise Abandoned
 
-    def _is_overdue(self) -> bool:
-        patience = self.policy.patience
-        if self._is_hurried and self.policy.is_exposed:
+    def _policy_at(self, frame: FrameType | None) -> Policy:
+        """Reading the stack when a signal comes spares every batch a change of policy."""
+        modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+        if self.policy.module is None or self.policy.module in modules:
+            return self.policy
+        return PROTECTED
+
+    def _is_overdue(self, policy: Policy) -> bool:
+        patience = policy.patience
+        if self._is_hurried and policy.is_exposed:
             patience = _HURRIED_SECONDS
         return time.monotonic() > self._waiting_since + patience
 
@@ -170,7 +184,7 @@ class Signals:
         main = threading.main_thread().ident
         assert main is not None
         while not self._is_over:
-            if self._is_overdue() and self._would_note(self.received):
+            if self._is_overdue(self.policy) and self._would_note(self.received):
                 signal.pthread_kill(main, self.received)
             time.sleep(_WATCH_SECONDS)
 

@@ -14,7 +14,7 @@ from .._store.saver import Due
 from .engines import Round
 from .member import Member
 from .pace import Pace
-from .signals import PATIENCE_SECONDS, SCHEDULES, USER_CODE, Signals
+from .signals import LOADER, PATIENCE_SECONDS, SCHEDULES, Signals
 
 
 class Staged(NamedTuple):
@@ -66,7 +66,7 @@ class Stager:
         if self._signals.errors:  # One that was held back must not wait for a stalled loader.
             steps = 0
         try:
-            with self._signals.under(USER_CODE):
+            with self._signals.under(LOADER):
                 return feed.take(mark, done * accum, steps, accum, self._signals.pending)
         except BaseException as error:
             return Taken([], mark, error)

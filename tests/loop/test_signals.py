@@ -7,6 +7,7 @@ import warnings
 import pytest
 
 import substrax_eqx as sx
+from substrax_eqx._data.batches import BlockWriter
 from substrax_eqx._step.programs import DONATED_BYTES, Program
 from substrax_eqx._store import sealed
 from tests.common import Regression, assert_same_run, batches
@@ -216,6 +217,23 @@ def test_a_handler_that_raises_just_after_the_state_was_donated(user_signal, mon
     assert all(calls) and caught.value.run.step == 3
     assert signal.getsignal(user_signal) is time_out
     assert_same_run(caught.value.run.train(), setup(batches()).train())
+
+
+def test_a_handler_that_raises_while_a_batch_is_copied(user_signal, monkeypatch):
+    add, added = BlockWriter.add, []
+
+    def signal_and_add(writer, *batch):
+        added.append(batch)
+        if len(added) == 3:
+            signal.raise_signal(user_signal)
+        add(writer, *batch)
+
+    signal.signal(user_signal, time_out)
+    start = sx.setup(Regression(), iter(batches()), max_steps=8)
+    monkeypatch.setattr(BlockWriter, "add", signal_and_add)
+    with pytest.raises(TimeoutError) as caught:
+        start.train()
+    assert_same_run(caught.value.run.train(), plain().train())
 
 
 def test_a_callback_can_catch_what_its_own_handler_raises(user_signal):
