@@ -17,9 +17,10 @@ from ._data.batches import Form, flatten_batch, in_jax_dtypes, own_batch
 from ._errors import SetupError, import_extra
 from ._files import local_path, write_atomically
 from ._snapshot import Snapshot
-from ._step.fused import EVALUATION_KEYS, keys_from
 from ._step.inference import infer, predictions
+from ._step.inputs import EVALUATION_KEYS, keys_from
 from ._step.programs import calls_host, equations
+from ._step.state import Weights
 from ._step.task import Task
 from .optim._leaves import plain_path
 
@@ -35,7 +36,9 @@ _UNMARKED_FUNCTION_NAME = "hooks"  # Version 0.1 wrote this one, and weights wit
 _METADATA = {"exported_by": "substrax_eqx"}
 
 
-def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: PyTree) -> None:
+def export(
+    task: Task, state: Weights, snapshot: Snapshot, path: str | os.PathLike[str], batch: PyTree
+) -> None:
     """Writes both files into the folder `path`, or if it fails leaves the earlier pair.
 
     Raises:
@@ -48,7 +51,6 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
     with task.placement.together():
         if task.placement.writes:
             _refuse_foreign_files(folder)
-    state = snapshot.state._replace(optimizer=[])
     context = task.with_device_values(snapshot.progress.device_values)
     state, context = jax.tree.map(_on_one_device, (state, context))
     context = context._replace(device=list(map(_as_declared, context.device, task.fields.types)))
@@ -65,7 +67,7 @@ def export(task: Task, snapshot: Snapshot, path: str | os.PathLike[str], batch: 
 
     program = _serialized(task, forward, form, example)
 
-    arrays = [*task.averaged_params(state), *context.frozen, *state.layer_state]
+    arrays = [*state.params, *context.frozen, *state.layer_state]
     names = [*task.model.names, *(f"layer_state.{name}" for name in task.layer_state.names)]
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
     weights = {n: np.array(bits_of(x), order="C") for n, x in zip(names, arrays, strict=True)}

@@ -23,6 +23,7 @@ from ._plan.plan import Plan
 from ._plan.report import field_lines, report
 from ._snapshot import Snapshot, StopReason
 from ._step.catalogue import InferencePrograms
+from ._step.state import Weights
 from ._step.task import Task
 
 
@@ -59,8 +60,13 @@ class Run:
 
     @functools.cached_property
     def model(self) -> Any:
-        """The model, in its own class and with its own inference flags."""
-        return self._task.model.fill([*self._snapshot.state.params, *self._task.context.frozen])
+        """The model, in its own class and with its own inference flags.
+
+        With a schedule-free optimizer or `optax.lookahead`, it has the weights that those prescribe
+        for evaluation.
+        """
+        params = self._inference.params(self._snapshot.state)
+        return self._task.model.fill([*params, *self._task.context.frozen])
 
     @property
     def params(self) -> Any:
@@ -70,9 +76,20 @@ class Run:
     @functools.cached_property
     def ema_model(self) -> Any:
         """The moving average of the model, or `None` without `ema=`."""
-        averaged = self._task.averaged_params(self._snapshot.state)
-        model = self._task.model.fill([*averaged, *self._task.context.frozen])
-        return model if self._snapshot.state.ema else None
+        if not self._snapshot.state.ema_weight:
+            return None
+        return self._task.model.fill([*self._weights.params, *self._task.context.frozen])
+
+    @functools.cached_property
+    def eval_model(self) -> Any:
+        """The model that `evaluate` uses: averaged if there is an average, in inference mode."""
+        model = self._task.model.fill([*self._weights.params, *self._task.context.frozen])
+        return eqx.nn.inference_mode(model)
+
+    @property
+    def eval_state(self) -> Any:
+        """The layer state that goes with `eval_model` and `ema_model`."""
+        return self._task.layer_state.fill(self._weights.layer_state)
 
     @property
     def state(self) -> Any:
@@ -132,7 +149,11 @@ class Run:
     def export(self, path: str | os.PathLike[str], example_batch: PyTree) -> None:
         """Writes `forward.stablehlo`, for any batch size, and `weights.safetensors` into `path`."""
         require(self._task.experiment, "forward", "to be exported")
-        export(self._task, self._snapshot, path, example_batch)
+        export(self._task, self._weights, self._snapshot, path, example_batch)
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        return self._inference.weights(self._snapshot.state)
 
     @property
     def _evaluator(self) -> Evaluator:

@@ -23,7 +23,8 @@ from ._history import History
 from ._plan.plan import trial_plan
 from ._run import Run, as_run
 from ._step import programs
-from ._step.modes import Automatic, Example, Manual
+from ._step.automatic import Automatic
+from ._step.rule import MicroBatch
 from ._train import setup, train
 from .optim._filters import PARAMETERS, FilterLike, select, select_among
 from .optim._leaves import dotted, leaves_of, paths_of
@@ -85,19 +86,21 @@ def _without_gradient(start: Run, end: Run) -> list[str]:
     """Both ends are checked, as a layer that starts at zero hides the ones before it."""
     plan = start._trainable
     mode, block, params = plan.training.mode, plan.feed.first, start._snapshot.state.params
-    if isinstance(mode, Manual):  # Its gradients are out of sight, so movement stands for them.
+    if mode.hook != "loss":  # Its gradients are out of sight, so movement stands for them.
         trained = {dotted(paths_of(start.model)[i]) for i in PARAMETERS.select(start.model)}
         pairs = zip(plan.task.model.names, params, end._snapshot.state.params, strict=True)
         return [name for name, a, b in pairs if name in trained and _same_bits(a, b)]
 
     batch = read_batch(block.form, block.tables, block.resident, 0)
-    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers).propose)
+    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers, mode.trained).propose)
 
     def reached(run: Run) -> list[Any]:
         context = plan.task.with_device_values(run._snapshot.progress.device_values)
         step = jnp.int32(max(run.step, 1))
-        example = Example(batch, jax.random.key(run.step), step, jnp.bool_(True))
-        return [np.asarray(g).any() for g in propose(run._snapshot.state, context, example).change]
+        example = MicroBatch(batch, jax.random.key(run.step), step, jnp.bool_(True))
+        return [
+            np.asarray(g).any() for g in propose(run._snapshot.state, context, example).gradients
+        ]
 
     flags = zip(plan.task.model.names, reached(start), reached(end), strict=False)
     return [name for name, *got in flags if not any(got)]

@@ -16,8 +16,7 @@ from .._placement import copy_on_device
 from .._plan.bindings import Binding
 from .._plan.plan import Plan
 from .._snapshot import Snapshot
-from .._step.fused import Carry, Control, Records, Schedules
-from .._step.modes import LineSearch
+from .._step.inputs import Carry, Control, Records, Schedules
 from .._step.programs import DONATED_BYTES, Program
 from .._step.state import TrainState
 
@@ -81,7 +80,7 @@ def _reuse_from(plan: Plan) -> int:
     """The first step at which a line search may trust the gradient that it stored."""
     mode = plan.training.mode
     moves = plan.feed.first.form.leaves or mode.task.is_stateful
-    if not isinstance(mode, LineSearch) or moves or mode.keywords & {"key", "step"}:
+    if not mode.reuses_gradients or moves or mode.keywords & {"key", "step"}:
         return _NEVER
     return plan.resumed_at + (2 if plan.changes else 0)
 

@@ -69,7 +69,7 @@ class Evaluator:
     def _calls(
         self, of_batch: Callable[..., Any], blocks: Iterable[Block]
     ) -> Iterator[tuple[Form, int, Any]]:
-        state, progress = self.snapshot.state._replace(optimizer=[]), self.snapshot.progress
+        state, progress = self.programs.weights(self.snapshot.state), self.snapshot.progress
         context, position = self.task.with_device_values(progress.device_values), 0
         for block in blocks:
             program = self.programs.for_block(of_batch, block, state)

@@ -14,7 +14,7 @@ from .._plan.plan import Plan
 from .._plan.report import report
 from .._plan.validation import check_monitor, not_scalar
 from .._snapshot import Progress, Snapshot, StopReason
-from .._step.fused import Records
+from .._step.inputs import Records
 from .._step.state import TrainState
 from .._store.saver import Due, NoSaver, Saver
 from ..loggers import RunInfo

@@ -11,7 +11,7 @@ from .._plan.bindings import Binding
 from .._plan.plan import Plan
 from .._plan.stepwise import stepwise
 from .._snapshot import Stall
-from .._step.fused import Schedules
+from .._step.inputs import Schedules
 
 
 class Scheduler:

@@ -16,7 +16,7 @@ from .._experiment.describe import graph_constants, publishable, shown, stable
 from .._experiment.experiment import Experiment
 from .._experiment.markers import Marker, fields_of, names_marked
 from .._secrets import HIDDEN, fingerprint, has_fingerprint, holds_a_secret, redacted
-from .._step.modes import named_optimizers
+from .._step.rule import named_optimizers
 from .bindings import Binding
 from .plan import Plan
 from .settings import FIELD_NAMES

@@ -20,7 +20,7 @@ from .._experiment.experiment import Experiment, with_values
 from .._experiment.markers import Marker, names_marked
 from .._placement import digest
 from .._snapshot import Snapshot
-from .._step.modes import LineSearch, named_optimizers
+from .._step.rule import named_optimizers
 from ..optim._groups import Recipe
 from .bindings import Binding
 from .keys import RATE, Key, Resolver, Target, read_keys
@@ -255,7 +255,7 @@ def obstacle_to_stacking(plan: Plan, start: Snapshot) -> str | None:
         "a PRNG key in the model, the optimizer or a Device field": any(
             map(is_key, jax.tree.leaves((start.state, plan.task.context)))
         ),
-        "a line search": isinstance(plan.training.mode, LineSearch),
+        "a line search": plan.training.mode.reuses_gradients,
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 

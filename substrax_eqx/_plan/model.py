@@ -9,19 +9,19 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from .._arrays import private_copy
-from .._errors import SetupError, warn
+from .._errors import SetupError
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import require
-from .._placement import Placement
+from .._placement import Placement, copy_on_device
 from ..optim import PARAMETERS
-from ..optim._leaves import dotted, leaves_of, paths_of
 from ..optim._wrappers import strongly_typed
 from .settings import Settings
+from .ties import Tie, ties_in
 
 
 def obtain_model(
     experiment: Experiment, settings: Settings, key: PRNGKeyArray
-) -> tuple[PyTree, eqx.nn.State | None, Placement]:
+) -> tuple[PyTree, eqx.nn.State | None, Placement, list[Tie]]:
     built = settings.model
     if built is None:
         require(experiment, "build_model", "unless model= is passed")
@@ -40,15 +40,24 @@ def obtain_model(
     placement = Placement.of(settings.mesh, settings.fsdp, model)
     placement.check_same({"the model's initial weights (from seed= or model=)": model})
 
+    seen: set[int] = set()
+
     def placed(tree: PyTree, put: Any) -> PyTree:
         def place(leaf: Any) -> Any:
             if isinstance(leaf, np.ndarray | np.generic):
                 return put(private_copy(np.asarray(leaf), "The model"))
-            return put(strongly_typed(leaf)) if eqx.is_array(leaf) else leaf
+            if not eqx.is_array(leaf):
+                return leaf
+            is_repeated = id(leaf) in seen
+            seen.add(id(leaf))
+            array = put(strongly_typed(leaf))
+            # An optimizer of manual mode knows its leaves by identity, so each must have its own.
+            return copy_on_device(array) if is_repeated else array
 
         return jax.tree.map(place, tree)
 
-    return placed(model, placement.put_parameter), placed(state, placement.put), placement
+    ties = ties_in(model)
+    return placed(model, placement.put_parameter), placed(state, placement.put), placement, ties
 
 
 def _layer_state(model: PyTree, state: eqx.nn.State | None) -> eqx.nn.State | None:
@@ -71,18 +80,8 @@ def _layer_state(model: PyTree, state: eqx.nn.State | None) -> eqx.nn.State | No
 
 
 def _check_parameters(model: PyTree) -> None:
-    parameters = sorted(PARAMETERS.select(model))
-    if not parameters:
+    if not PARAMETERS.select(model):
         raise SetupError(
             f"The model, a {type(model).__name__}, holds no floating-point array to train. "
             "It must be a pytree, such as an eqx.Module."
         )
-    leaves, first_seen = leaves_of(model), {}
-    for i in parameters:
-        if (first := first_seen.setdefault(id(leaves[i]), i)) != i:
-            paths = paths_of(model)
-            warn(
-                f"{dotted(paths[first])} and {dotted(paths[i])} are one array, and will be "
-                "trained as two. To tie them, use eqx.nn.Shared."
-            )
-            return

@@ -13,7 +13,7 @@ from .._errors import SetupError
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import defines, require
 from .._step.freshness import current_code
-from .._step.modes import named_optimizers
+from .._step.rule import named_optimizers
 from ..optim import (
     Optimizer,
     OptimizerConfig,

@@ -20,18 +20,19 @@ from .._experiment.experiment import Experiment
 from .._experiment.hooks import check_hooks, defines
 from .._snapshot import Progress, Snapshot
 from .._step.catalogue import InferencePrograms, TrainingPrograms
-from .._step.modes import mode_for
 from .._step.state import TrainState
-from .._step.task import Task, is_inexact
+from .._step.task import Task
 from ..optim._groups import Recipe
-from ..optim._leaves import leaves_of, widened
+from ..optim._leaves import leaves_of
 from ..optim._wrappers import strongly_typed
 from .bindings import Binding, all_slots, apply_fixed, bind, table_steps
 from .horizon import Horizon
 from .keys import Resolver, Target, read_keys
 from .model import obtain_model
 from .optimizers import Site, build_optimizers, sites_of
+from .rules import rule_for
 from .settings import SHAPE_A_STEP, Settings, read_settings
+from .ties import Tie, check_ties
 from .validation import Validation, check_monitor
 
 
@@ -50,12 +51,18 @@ class Plan:
     inference: InferencePrograms
     directory: Path | None  # Absolute, in case the working directory changes.
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    ties: Sequence[Tie] = ()
     resumed_at: int = 0
     changes: Sequence[str] = ()  # Since the checkpoint that was resumed.
 
     @property
     def recipes(self) -> dict[tuple[str, ...], Recipe]:
         return {site.owner: site.recipe for site in self.sites if site.recipe is not None}
+
+    @property
+    def buffers(self) -> Sequence[str]:
+        """The paths of the parameters that the loss on the first batch gives no gradient."""
+        return self.training.for_block(self.feed.first).results[1].buffers
 
     @property
     def has_plateau(self) -> bool:
@@ -91,7 +98,7 @@ def make_plan(
 ) -> tuple[Plan, Snapshot]:
     """Resolves everything, and traces nothing yet. `data_of` lends its opened loaders."""
     model_key, key = root_keys(settings.seed)
-    model, layer_state, placement = obtain_model(experiment, settings, model_key)
+    model, layer_state, placement, ties = obtain_model(experiment, settings, model_key)
     if data_of is None:
         with placement.together():
             feed = open_feed(loader, settings.seed, placement)
@@ -129,10 +136,11 @@ def make_plan(
         raise SetupError(f"on_plateau, in '{stalled[0]}', needs val=, which is not given.")
 
     device_values = _place_constants(bindings, leaves, task)
-    averages = [widened(p) for p in state.params if is_inexact(p)] if settings.ema else []
-    state = TrainState(state.params, state.layer_state, leaves, averages)
+    state = state._replace(optimizer=leaves)
+    if settings.ema:
+        state = task.average.started(state, placement.put(np.zeros((), jnp.result_type(float))))
     slots = all_slots(task, resolver.sites, leaves, bindings)
-    mode = mode_for(task, optimizers)
+    mode = rule_for(task, optimizers, state)
     training = TrainingPrograms(mode, slots, table_steps(slots), settings.accum, state)
     plan = Plan(
         task,
@@ -145,15 +153,18 @@ def make_plan(
         bindings,
         _hyperparameters(resolver.sites, bindings, leaves),
         training,
-        InferencePrograms(task),
+        InferencePrograms(task, mode),
         None if settings.run_dir is None else Path(settings.run_dir).expanduser().absolute(),
+        ties=ties,
     )
     return plan, Snapshot(state, Progress(device_values=device_values, bookmark=feed.start))
 
 
 def trace(plan: Plan, state: TrainState) -> None:
     """Traces the hooks on the first batches, which finds their mistakes before any compile."""
-    plan.training.for_block(plan.feed.first)
+    buffers = plan.buffers
+    if plan.training.mode.hook == "loss":  # In manual mode, one of a pair may be a target network.
+        check_ties(plan.ties, set(plan.task.model.names[: len(state.params)]) - set(buffers))
     if plan.validation is not None:
         names = plan.validation.trace(plan.task, plan.inference, state)
         if names is not None:

@@ -39,6 +39,7 @@ def report(plan: Plan) -> str:
         _fact("Settings", settings),
         *field_lines(plan.task),
         _fact("Kept from decay", _summarised(_kept_from_decay(plan))),
+        _fact("No gradient", _summarised(list(plan.buffers))),
         *(_fact("Changed", [change]) for change in plan.changes),
     ]
     schedule_header = ["Schedule", "resolves to", "kind", "from"]

@@ -44,7 +44,7 @@ class Validation:
 
     def trace(self, task: Task, programs: InferencePrograms, state: TrainState) -> list[str] | None:
         """The names that validation will give, unless only `finalize_metrics` knows them."""
-        results = programs.for_block(statistics, self._first, state._replace(optimizer=[])).results
+        results = programs.for_block(statistics, self._first, programs.weights(state)).results
         if defines(task.experiment, "finalize_metrics"):
             return None
         for (name, kind), values in zip(results.kinds, results.values, strict=True):

@@ -1,5 +1,6 @@
 """A run's programs: one for each form of batch that it meets."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,12 +11,15 @@ import numpy as np
 from .._data.batches import Block, Form
 from .._errors import SetupError, warn
 from .._experiment.describe import graph_constants
-from .fused import Carry, Control, FusedStep, Pending, Schedules
+from .accumulation import Pending
+from .fused import fused_step
 from .inference import Control as InferenceControl
 from .inference import FusedInference, predictions
-from .modes import Mode
+from .inputs import Carry, Control, Schedules
 from .programs import Origin, Program, abstract
-from .state import Slot, TrainState
+from .rule import StepRule
+from .state import Slot, TrainState, Weights
+from .stepper import StepShape
 from .task import Task
 
 _MANY_SHAPES = 8
@@ -50,7 +54,9 @@ class _Catalogue:
                 )
         return known[form]
 
-    def _origin(self, kind: str, block: Block, state: TrainState, **settings: Any) -> Origin:
+    def _origin(
+        self, kind: str, block: Block, state: TrainState | Weights, **settings: Any
+    ) -> Origin:
         task = self._task
         arrays = [
             *zip(block.form.names, block.form.leaves, strict=True),
@@ -65,7 +71,6 @@ class _Catalogue:
             "precision": "bfloat16" if task.autocasts else "float32",
             "compiler_options": task.compiler_options,
             "the mesh": task.placement.mesh,
-            "ema": "on" if state.ema else "off",
         }
         facts = graph_constants(task.experiment) | {k: str(v) for k, v in settings.items()}
         return Origin(kind, facts | {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays})
@@ -77,7 +82,7 @@ class _Catalogue:
 
 class TrainingPrograms(_Catalogue):
     def __init__(
-        self, mode: Mode, slots: Sequence[Slot], table_steps: int, accum: int, state: TrainState
+        self, mode: StepRule, slots: Sequence[Slot], table_steps: int, accum: int, state: TrainState
     ) -> None:
         super().__init__(mode.task)
         self.mode, self.slots, self.table_steps, self._accum = mode, slots, table_steps, accum
@@ -118,11 +123,14 @@ class TrainingPrograms(_Catalogue):
         return programs
 
     def _build(self, block: Block, members: int | None) -> Program:
-        step = FusedStep(self.mode, self.slots, self._accum, block.form, block.capacity)
+        is_stacked = members is not None
+        shape = StepShape(
+            self.mode, self.slots, self._accum, block.form, block.capacity, is_stacked
+        )
         control = self._replicated((len(Control._fields),), np.int32)
         own = (self.carry_types, self._task.context_types, self._schedule_types)
         arguments = (*own, abstract(list(block.tables)), list(block.resident), control)
-        function: Any = step.__call__
+        function: Any = functools.partial(fused_step, shape)
         if members is not None:
             # Each member has its own order of resident data, but all read one stream.
             stacked = len(own) + bool(block.resident)
@@ -132,11 +140,26 @@ class TrainingPrograms(_Catalogue):
             )
             arguments = (*leading, *arguments[stacked:])
         task = self._task
-        origin = self._origin("the training step", block, self.carry_types.state, accum=self._accum)
+        state = self.carry_types.state
+        ema = "on" if state.ema_weight else "off"
+        origin = self._origin("the training step", block, state, accum=self._accum, ema=ema)
         return Program(function, arguments, task.placement, task.compiler_options, origin, True)
 
 
 class InferencePrograms(_Catalogue):
+    def __init__(self, task: Task, rule: StepRule | None = None) -> None:
+        super().__init__(task)
+        self._rule = rule
+
+    def params(self, state: TrainState) -> list[jax.Array]:
+        """Those of `run.model`. A loaded run has no optimizer, and holds them as they are."""
+        return state.params if self._rule is None else self._rule.prescribed_params(state)
+
+    def weights(self, state: TrainState) -> Weights:
+        if state.ema_weight:
+            return Weights(self._task.average.params(state), self._task.average.layer_state(state))
+        return Weights(self.params(state), state.layer_state)
+
     def on_one_version(
         self, one_pass: Callable[["InferencePrograms"], Result], *, can_repeat: bool
     ) -> Result:
@@ -146,9 +169,9 @@ class InferencePrograms(_Catalogue):
         except EditedError:
             if not can_repeat:
                 raise
-        return one_pass(InferencePrograms(self._task))
+        return one_pass(InferencePrograms(self._task, self._rule))
 
-    def for_block(self, of_batch: Callable[..., Any], block: Block, state: TrainState) -> Program:
+    def for_block(self, of_batch: Callable[..., Any], block: Block, state: Weights) -> Program:
         def build() -> Program:
             task = self._task
             if not block.tables:

@@ -15,9 +15,9 @@ from .._data.batches import Form, capacity_for, read_batch, row_of
 from .._errors import SetupError
 from .._experiment.hooks import call_hook, defines, keywords_of
 from .._experiment.metrics import BatchMean, Mean, Metric
-from .fused import EVALUATION_KEYS, keys_from
+from .inputs import EVALUATION_KEYS, keys_from
 from .outputs import checked_loss
-from .state import Context, TrainState
+from .state import Context, Weights
 from .task import Task
 
 Call: TypeAlias = Callable[[str], Any]
@@ -85,10 +85,8 @@ class Control(NamedTuple):
     step: Any
 
 
-def infer(
-    task: Task, state: TrainState, context: Context, batch: PyTree, key: Any, step: Any
-) -> Call:
-    model = task.model.fill([*task.averaged_params(state), *context.frozen])
+def infer(task: Task, state: Weights, context: Context, batch: PyTree, key: Any, step: Any) -> Call:
+    model = task.model.fill([*state.params, *context.frozen])
     model = task.for_hooks(eqx.nn.inference_mode(model))
     experiment, batch = task.fields.traced(context.device), task.for_hooks(batch)
 
@@ -110,7 +108,7 @@ class FusedInference:
 
     def __call__(
         self,
-        state: TrainState,
+        state: Weights,
         context: Context,
         tables: Sequence[Array],
         packed_control: Int32[Array, " 4"],

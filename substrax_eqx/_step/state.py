@@ -12,7 +12,16 @@ class TrainState(NamedTuple):
     params: list[Array]
     layer_state: list[Array]
     optimizer: list[Array]
-    ema: list[Array]
+    ema: list[Array]  # This and the next two are the moving average, and are empty without one.
+    ema_layer_state: list[Array]
+    ema_weight: list[Array]
+
+
+class Weights(NamedTuple):
+    """The arrays of a state that evaluation uses: averaged, where there is an average."""
+
+    params: list[Array]
+    layer_state: list[Array]
 
 
 class Context(NamedTuple):

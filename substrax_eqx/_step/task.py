@@ -1,12 +1,12 @@
 """An experiment and a model, split into static parts and arrays. It is all that inference needs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from .._arrays import Skeleton
@@ -14,6 +14,7 @@ from .._experiment.device_fields import DeviceFields
 from .._experiment.experiment import Experiment
 from .._placement import Placement
 from ..optim._leaves import leaves_of, widened
+from .average import MovingAverage
 from .freshness import afresh
 from .programs import abstract
 from .rewrites import for_cpu, in_bfloat16, rewritten
@@ -56,7 +57,7 @@ class Task:
         task = cls(
             fields, skeleton, state_skeleton, context, placement, autocasts, compiler_options or {}
         )
-        return task, TrainState(leaves[: len(changing)], state_leaves, [], [])
+        return task, TrainState(leaves[: len(changing)], state_leaves, [], [], [], [])
 
     @property
     def experiment(self) -> Experiment:
@@ -79,12 +80,9 @@ class Task:
             device[i] = self.placement.put_like(value, device[i])
         return self.context._replace(device=device)
 
-    def averaged_params(self, state: TrainState) -> list[Array]:
-        """The parameters with their moving averages put in, where the run keeps those."""
-        if not state.ema:
-            return state.params
-        averages = iter(state.ema)
-        return [next(averages).astype(p.dtype) if is_inexact(p) else p for p in state.params]
+    @functools.cached_property
+    def average(self) -> MovingAverage:
+        return MovingAverage.of(self.model, self.layer_state)
 
     def for_hooks(self, tree: PyTree) -> PyTree:
         """Under autocast everything starts in float32, so no layer meets mixed dtypes."""
@@ -97,7 +95,3 @@ class Task:
         if self.placement.platform == "cpu" and self.cpu_rewrites and not portable:
             function = rewritten(function, for_cpu)
         return jax.jit(afresh(function))
-
-
-def is_inexact(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)

@@ -15,8 +15,10 @@ from .._errors import CheckpointError, SetupError, differences, warn
 from .._history import History
 from .._placement import Placement
 from .._snapshot import Progress, Snapshot, Stall, Standing
+from .._step.finite import is_inexact
+from .._step.rule import StepRule
 from .._step.state import TrainState
-from .._step.task import Task, is_inexact
+from .._step.task import Task
 from . import sealed, tagged_json
 from .arrays import Index, Named, checksum, described, read_arrays, write_arrays
 from .directory import FORMAT, RunDirectory
@@ -34,11 +36,15 @@ def sections_of(task: Task, state: TrainState, optimizers: Skeleton | None) -> d
 
     names, changing = task.model.names, len(state.params)
     averaged = [name for name, param in named(names, state.params) if is_inexact(param)]
+    state_names = task.layer_state.names
+    averaged_state = [name for name, x in named(state_names, state.layer_state) if is_inexact(x)]
     sections = {
         "params": named(names, state.params),
         "frozen": named(names[changing:], task.context.frozen),
         "layer_state": named(task.layer_state.names, state.layer_state),
         "ema": named(averaged, state.ema),
+        "ema_layer_state": named(averaged_state, state.ema_layer_state),
+        "ema_weight": named(["weight"], state.ema_weight),
     }
     return sections | (
         {"optimizer": named(optimizers.names, state.optimizer)} if optimizers else {}
@@ -55,12 +61,15 @@ def _bookmark_name(placement: Placement) -> str:
 class CheckpointWriter:
     directory: RunDirectory
     task: Task
-    optimizers: Skeleton
+    rule: StepRule
     description: Mapping[str, Any]
     history: HistoryWriter
 
     def write(self, snapshot: Snapshot) -> None:
-        sections = sections_of(self.task, snapshot.state, self.optimizers)
+        sections = sections_of(self.task, snapshot.state, self.rule.optimizers)
+        if self.rule.prescribes_weights:  # So that a load needs no optimizer.
+            prescribed = self.rule.prescribed_params(snapshot.state)
+            sections["prescribed"] = list(zip(self.task.model.names, prescribed, strict=False))
         if total_bytes(self.task.context.frozen) > _FROZEN_APART_BYTES:
             self._write_frozen(sections.pop("frozen"))
         progress, placement = snapshot.progress, self.task.placement
@@ -170,7 +179,17 @@ class Checkpoint:
         folder, placement = self.directory.checkpoint(self.step), task.placement
         templates = sections_of(task, like, optimizers)
         del templates["frozen"]
-        arrays = {"optimizer": []} | self._arrays(folder, self.record["arrays"], templates, task)
+        index = self.record["arrays"]
+        if optimizers is None:
+            index = index | {"params": index.get("prescribed", index["params"])}
+        if self.record["format"] == 1:
+            del templates["ema_layer_state"], templates["ema_weight"]
+        arrays = self._arrays(folder, index, templates, task)
+        state = TrainState(*(arrays.get(name, []) for name in TrainState._fields))
+        if self.record["format"] == 1 and state.ema:
+            # That average had its full weight from the start, and left out the layer state.
+            full = placement.put_like(1, like.ema_weight[0])
+            state = task.average.started(state, full)._replace(ema=state.ema)
         for damage in self.lost_history:
             warn(f"{damage}. The run goes on without that series.")
         bookmark = None
@@ -190,7 +209,7 @@ class Checkpoint:
             bookmark=bookmark,
             standing=self.standing,
         )
-        return Snapshot(TrainState(*(arrays[name] for name in TrainState._fields)), progress)
+        return Snapshot(state, progress)
 
     def restore_frozen(self, task: Task, like: TrainState) -> bool:
         """Puts the frozen arrays into `task`. False if their folder must be written again."""
@@ -244,5 +263,7 @@ _LABELS = {
     "frozen": "the frozen leaf",
     "layer_state": "the layer state",
     "ema": "the ema of",
+    "ema_layer_state": "the ema of the layer state",
+    "ema_weight": "the ema's",
     "optimizer": "the optimizer's",
 }

@@ -13,7 +13,7 @@ from ..loggers._json_lines import could_be_a_log
 from . import sealed
 from .sealed import DamageError
 
-FORMAT = 1
+FORMAT = 2
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _REPORT_OPENINGS = (b"Schedule ", b"No schedules.")

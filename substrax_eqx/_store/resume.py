@@ -6,6 +6,7 @@ import importlib.util
 from typing import Literal
 
 import jax
+import numpy as np
 
 from .._data.array_loader import is_whole_number
 from .._errors import CheckpointError, SetupError, differences, import_extra, warn
@@ -16,8 +17,8 @@ from .._plan.model import obtain_model
 from .._plan.plan import Plan, root_keys
 from .._plan.settings import Settings
 from .._snapshot import Snapshot
-from .._step.task import Task, is_inexact
-from ..optim._leaves import dotted, paths_of, widened
+from .._step.task import Task
+from ..optim._leaves import dotted, paths_of
 from . import tagged_json
 from .checkpoint import Checkpoint
 from .directory import RunDirectory
@@ -134,13 +135,13 @@ def load_checkpoint(
     checkpoint.refuse_changes(stored, graph_constants(experiment, record["run_id"]))
 
     model_key, key = root_keys(int(record["identity"]["seed"]))
-    model, layer_state, placement = obtain_model(experiment, settings, model_key)
+    model, layer_state, placement, _ = obtain_model(experiment, settings, model_key)
     trained = {entry["name"] for entry in record["arrays"]["params"]}
     changing = [i for i, path in enumerate(paths_of(model)) if dotted(path) in trained]
     autocasts = (settings.precision or record["choices"]["precision"]) == "bfloat16"
     task, like = Task.of(experiment, model, layer_state, changing, key, placement, autocasts, None)
     if record["arrays"]["ema"]:
-        like = like._replace(ema=[widened(param) for param in like.params if is_inexact(param)])
+        like = task.average.started(like, placement.put(np.zeros((), jax.numpy.result_type(float))))
     snapshot = checkpoint.read(task, like, None)
     checkpoint.restore_frozen(task, like)
     return task, snapshot, record["total_steps"]

@@ -109,8 +109,8 @@ class Saver(NoSaver):
             "hyperparameters": {str(i): repr(v) for i, v in plan.hyperparameters.items()},
         }
         history = HistoryWriter(directory.history, progress.history, saved_step)
-        optimizers = plan.training.mode.optimizers
-        self._writer = CheckpointWriter(directory, plan.task, optimizers, description, history)
+        rule = plan.training.mode
+        self._writer = CheckpointWriter(directory, plan.task, rule, description, history)
         if progress.best is not None:
             self.note_best(progress.best)
 

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from ._buffers import non_trainable
 from ._decay import decay_filter, decayed
 from ._filters import PARAMETERS, FilterLike, check_filter, mask_over, select_among, trainable
 from ._leaves import dotted, leaves_of, paths_of
@@ -88,6 +89,7 @@ class Recipe:
     clip: Mapping[str, float]  # Empty, or one entry under optax's name for the threshold.
     paths: tuple[str, ...]
     dtype: Any  # Of the hyperparameters: real and at least float32, whatever the parameters are.
+    non_trainable: frozenset[int]
 
     @property
     def active(self) -> dict[str, Group]:
@@ -243,7 +245,8 @@ def resolve(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> Re
     }
     is_double = all(jnp.finfo(leaves[i].dtype).bits == 64 for i in wrt)
     dtype = jnp.result_type(float) if is_double else jnp.float32
-    recipe = Recipe(resolved, clip, tuple(map(dotted, paths_of(model))), dtype)
+    paths = tuple(map(dotted, paths_of(model)))
+    recipe = Recipe(resolved, clip, paths, dtype, frozenset(non_trainable(model)))
     if not recipe.trained:
         raise ValueError("Every parameter is in a frozen group, so there is nothing to train.")
     return recipe

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int32, PyTree
 
+from ._buffers import leaving_alone, non_trainable
+from ._evaluation import keeping_slow_weights, prescribed_weights
 from ._filters import PARAMETERS, FilterLike, trainable
 from ._groups import DEFAULT, Groups, Recipe, resolve
 from ._leaves import dotted, is_narrow, leaves_of, only, paths_of, pick, replaced, widened
@@ -29,7 +31,10 @@ class Blueprint:
     trained: tuple[int, ...]
     leaf_count: int
     size: int  # Of the trained leaves, in elements.
-    recipe: Recipe | None = None
+    recipe: Recipe | None
+    # The `id` of each trained leaf as it was given. While that model lives, these tell which of its
+    # parts the optimizer was built on.
+    leaf_ids: tuple[int, ...]
 
 
 class Optimizer(eqx.Module):
@@ -56,15 +61,24 @@ class Optimizer(eqx.Module):
             recipe, trained, update = transformation, transformation.trained, build(transformation)
         elif isinstance(transformation, optax.GradientTransformation):
             recipe, trained = None, trainable(wrt, model)
-            update = optax.with_extra_args_support(transformation)
+            update = keeping_slow_weights(transformation)
+            update = leaving_alone(update, non_trainable(model) & trained)
         else:
             raise TypeError(
                 f"Optimizer wraps an optax transformation, not {type(transformation).__name__}. "
                 "For a config or a Rule, call create_optimizer(model, config)."
             )
-        leaves = {i: jnp.asarray(leaf) for i, leaf in pick(model, sorted(trained)).items()}
-        size = sum(leaf.size for leaf in leaves.values())
-        self.blueprint = Blueprint(update, wrt, tuple(leaves), len(leaves_of(model)), size, recipe)
+        given = pick(model, sorted(trained))
+        leaves = {i: jnp.asarray(leaf) for i, leaf in given.items()}
+        self.blueprint = Blueprint(
+            transformation=update,
+            wrt=wrt,
+            trained=tuple(leaves),
+            leaf_count=len(leaves_of(model)),
+            size=sum(leaf.size for leaf in leaves.values()),
+            recipe=recipe,
+            leaf_ids=tuple(map(id, given.values())),
+        )
         self.master = {i: widened(leaf) for i, leaf in leaves.items() if is_narrow(leaf)}
         params = only(model, strongly_typed(leaves | self.master))
         self.opt_state = _unshared(update.init(params), params)
@@ -91,6 +105,16 @@ class Optimizer(eqx.Module):
             current = _bits(master.astype(leaves[i].dtype)) == _bits(leaves[i])
             leaves[i] = jnp.where(current, master, widened(leaves[i]))
         return only(model, leaves)
+
+    def eval_model(self, model: Model) -> Model:
+        """The model with the weights that this optimizer prescribes for evaluation.
+
+        Those are the average of a schedule-free optimizer and the slow weights of
+        `optax.lookahead`. Any other optimizer prescribes the weights that it trains.
+        """
+        trained = self._trained_leaves(model, "model")
+        weights = prescribed_weights(self.opt_state, pick(self.params(model), trained))
+        return replaced(model, {i: weights[i].astype(leaf.dtype) for i, leaf in trained.items()})
 
     def update(self, model: Model, grads: PyTree, **extra: Any) -> tuple[Model, "Optimizer"]:
         """One step, from gradients as `eqx.filter_grad` returns them. `extra` goes to optax."""

@@ -29,6 +29,11 @@ def has_line_search(state: optax.OptState) -> bool:
     return any(nodes(state, *LINE_SEARCHES))
 
 
+def line_search_notes(state: Any) -> list[Any]:
+    """The leaves in which line searches report on their trials. No update reads them."""
+    return jax.tree.leaves([search.info for _, search in nodes(state, *LINE_SEARCHES)])
+
+
 def applied_rates(state: optax.OptState) -> dict[str, Float[Array, ""]]:
     """The injected rate that each group's last update applied."""
     rates = {}

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
+from ._buffers import is_absent, leaving_alone
+from ._evaluation import keeping_slow_weights
 from ._groups import Group, Groups, Recipe, resolve
 from ._leaves import leaves_of, only, pick, widened
 from ._rules import OptimizerConfig, Rule, schedulable
@@ -106,14 +108,12 @@ def _group_transformation(group: Group, dtype: Any) -> optax.GradientTransformat
 
     varying = schedulable(rule)
     _check_traceable(rule, factory, varying)
-    return _injected(factory, {name: fields[name] for name in varying}, dtype)
+    return keeping_slow_weights(_injected(factory, {name: fields[name] for name in varying}, dtype))
 
 
 def _where_present(tree: PyTree, flags: Mapping[int, bool]) -> PyTree:
     """The mask over `tree`. Rules that partition their leaves pass it with some masked out."""
-    leaves, structure = jax.tree.flatten(
-        tree, is_leaf=lambda node: node is None or isinstance(node, optax.MaskedNode)
-    )
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_absent)
     return structure.unflatten(
         flags[i] if hasattr(leaf, "shape") else leaf for i, leaf in enumerate(leaves)
     )
@@ -177,7 +177,8 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
                 steps[i] = steps[i].astype(gradient.dtype)
         return only(updates, steps), GroupedState(clip_state, states)
 
-    return with_strong_state_types(optax.GradientTransformationExtraArgs(init, update))
+    grouped = optax.GradientTransformationExtraArgs(init, update)
+    return with_strong_state_types(leaving_alone(grouped, recipe.non_trainable & recipe.trained))
 
 
 def create_transformation(

@@ -92,9 +92,9 @@ def test_what_is_missing_is_a_setup_error(settings, message):
 def test_ema_is_the_moving_average_and_inference_uses_it():
     seen, val = [], batches(1, seed=1)
     start = plain(ema=0.75, val=val, callbacks=[sx.every(1, lambda run: seen.append(run.params))])
-    run, average = start.train(), start.params
-    for params in seen:
-        average = jax.tree.map(lambda a, p: 0.75 * a + 0.25 * p, average, params)
+    run = start.train()
+    weights = 0.75 ** np.arange(len(seen))[::-1]
+    average = jax.tree.map(lambda *steps: np.average(steps, axis=0, weights=weights), *seen)
     chex.assert_trees_all_close(eqx.filter(run.ema_model, eqx.is_array), average, atol=2e-7)
     loss = pytest.approx(float(squared_error(run.ema_model, val[0])), rel=1e-6)
     assert run.history["val/loss"][-1] == run.evaluate(val)["loss"] == loss

@@ -238,14 +238,6 @@ def test_x64(dtype):
     np.testing.assert_allclose(run.history["val/loss"], loss, rtol=8 * np.finfo(dtype).eps)
 
 
-def test_one_array_at_two_paths_warns_and_trains_as_two():
-    shared = jnp.zeros(1 << 17)  # Large enough to be donated.
-    with pytest.warns(UserWarning, match=r"other and w are one array.*eqx\.nn\.Shared") as caught:
-        run = sx.train(Dot(), [{"target": np.ones(1)}], model={"w": shared, "other": shared})
-    assert caught[0].filename == __file__
-    assert run.model["w"][0] > 0 == run.model["other"][0] == shared[0]
-
-
 def test_without_a_loader_the_batch_is_none():
     class Collocation(Regression):
         def loss(self, model, batch, *, key):

@@ -1,0 +1,59 @@
+"""What a call of the fused step takes and gives, beside the state and the batches."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32, PRNGKeyArray
+
+from .accumulation import Pending
+from .state import Context, TrainState
+
+TRAINING_KEYS = 0
+EVALUATION_KEYS = 1
+
+
+class Carry(NamedTuple):
+    """What one call hands to the next."""
+
+    state: TrainState
+    streak: Int32[Array, ""]  # Refused steps in a row.
+    pending: Pending | None  # `None` without accumulation.
+
+
+class Schedules(NamedTuple):
+    """For each slot a table with one row per step, and whether it is in use."""
+
+    tables: list[Array]
+    varies: Bool[Array, " slots"]
+    ema_rate: Float[Array, ""]
+
+
+class Control(NamedTuple):
+    """The integers that steer one call. They cross to the device as one array."""
+
+    position: ArrayLike  # Micro-batches before this block, in the whole run.
+    size: ArrayLike  # Micro-batches in this block.
+    first_step: ArrayLike  # The step of the schedules' first row.
+    streak_limit: ArrayLike  # At this streak, no further step is applied.
+    reuse_from: ArrayLike  # From this step on, nothing but the schedules changes the objective.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """A row per micro-batch: weight, the losses, then for a whole step `applied` and the rates."""
+
+    table: Float[Array, "capacity columns"]
+    losses: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    rates: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    is_weighted: bool = dataclasses.field(metadata={"static": True})
+    buffers: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+
+def keys_from(context: Context, purpose: int, first: ArrayLike, count: int) -> PRNGKeyArray:
+    """A key for each position. Made all at once, they cost far less than one per iteration."""
+    root = jax.random.fold_in(jax.random.wrap_key_data(context.key_bits), purpose)
+    return jax.vmap(functools.partial(jax.random.fold_in, root))(first + jnp.arange(count))
