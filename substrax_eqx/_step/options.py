@@ -24,11 +24,11 @@ def arithmetic(equations: Sequence[core.JaxprEqn]) -> Arithmetic:
     return Arithmetic(sum(map(_flops, equations)), sum(map(_result_bytes, equations)))
 
 
-def default_options(equations: Sequence[core.JaxprEqn], platform: str) -> dict[str, int | str]:
+def default_options(equations: Sequence[core.JaxprEqn], platform: str) -> dict[str, Any]:
     """The options for a program of these operations, without any that `XLA_FLAGS` sets."""
     if platform != "cpu":
         return {}
-    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if not jax.config.values["jax_disable_most_optimizations"]:
         options["xla_backend_optimization_level"] = 2  # Faster than 3, to compile and to run.
     if _is_faster_on_one_thread(equations):
