@@ -20,18 +20,28 @@ def is_key(leaf: Any) -> bool:
 
 
 def as_array(leaf: Any) -> Any:
-    """A NumPy or JAX array of numbers, sharing the leaf's memory. `None` for anything else."""
+    """A NumPy or JAX array of numbers, sharing the leaf's memory. `None` for anything else.
+
+    An array with masked entries is something else, and so is a sparse tensor.
+    """
     if isinstance(leaf, np.ndarray | np.generic):
         is_numeric = leaf.dtype.kind in "biufc" or jnp.issubdtype(leaf.dtype, jnp.floating)
-        return np.asarray(leaf) if is_numeric else None
+        if not is_numeric or np.ma.is_masked(leaf):
+            return None
+        return np.asarray(leaf)
     if isinstance(leaf, jax.Array):
         return leaf
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(leaf, torch.Tensor):
+    if torch is None or not isinstance(leaf, torch.Tensor):
+        return None
+    try:
         if leaf.dtype == torch.bfloat16:  # NumPy itself has no such dtype.
             return leaf.view(torch.int16).numpy(force=True).view(jnp.bfloat16)
         return leaf.numpy(force=True)
-    return None
+    except (TypeError, RuntimeError):
+        if leaf.layout == torch.strided and not leaf.is_nested and leaf.device.type != "cpu":
+            raise  # The device failed, which says nothing about the tensor.
+        return None
 
 
 def fits(values: np.ndarray, dtype: Any) -> bool:

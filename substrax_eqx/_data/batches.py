@@ -1,7 +1,7 @@
 """Batches as flat arrays, and blocks: runs of same-shaped batches, stacked for one program call."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,18 @@ from .._arrays import aligned_empty, as_array, bits_of, fits, is_key, private_co
 from .._errors import SetupError
 from .._placement import Placement
 from ..optim._leaves import dotted, plain_path
+from .conversion import as_arrays
+from .unread import labels_in
 
 BLOCK_BYTES = 4 << 20
 BLOCK_BATCHES = 1024
 _FEW_BATCHES = 32  # Too few to hide the cost of a call, so such a block may be larger.
+_REASONS_SHOWN = 3
 
 
 class Leaf(NamedTuple):
+    """The type of one array of a batch."""
+
     shape: tuple[int, ...]
     dtype: Any
     key_impl: Any = None  # Typed PRNG keys travel as their integers.
@@ -46,12 +51,14 @@ class Form(NamedTuple):
         return [dotted(("batch", *plain_path(path))) for path, _ in paths]
 
     def batch(self, arrays: Sequence[Any]) -> PyTree:
+        """The pytree that these flat arrays stand for."""
         return self.structure.unflatten(
             array if leaf.key_impl is None else jax.random.wrap_key_data(array, impl=leaf.key_impl)
             for leaf, array in zip(self.leaves, arrays, strict=True)
         )
 
     def difference(self, other: "Form") -> str:
+        """The first way in which two forms differ, in words."""
         if self.structure == other.structure:
             for name, a, b in zip(self.names, self.leaves, other.leaves, strict=True):
                 if a != b:
@@ -86,39 +93,30 @@ def row_of(table: Array, i: ArrayLike) -> Array:
 
 
 def capacity_for(batch_bytes: int) -> int:
+    """How many batches of this size a block has room for."""
     # At least 2, so that XLA never folds the indexing away and rounds a step differently.
     fitting = BLOCK_BYTES // max(batch_bytes, 1)
     return max(2, min(BLOCK_BATCHES, fitting), min(_FEW_BATCHES, 4 * fitting))
 
 
-def only_arrays(node: Any) -> Any:
-    """The tree with `None` for every other entry, and for whole lists of them."""
-
-    def is_entry(x: Any) -> bool:
-        """Such a list must not show its length, or each new length would compile."""
-        return type(x) in (list, tuple) and not any(map(holds_arrays, jax.tree.leaves(x)))
-
-    def holds_arrays(leaf: Any) -> bool:
-        return isinstance(leaf, Mapping) or as_array(leaf) is not None
-
-    def convert(leaf: Any) -> Any:
-        return only_arrays(dict(leaf)) if isinstance(leaf, Mapping) else as_array(leaf)
-
-    return jax.tree.map(convert, node, is_leaf=is_entry)
-
-
 def flatten_batch(batch: Any) -> tuple[Form, list[np.ndarray]]:
-    """The form, in the loader's own dtypes, and arrays that may share the loader's memory."""
-    leaves, structure = jax.tree.flatten(batch)
-    arrays = [leaf if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" else as_array(leaf)
-              for leaf in leaves]  # fmt: skip
-    if any(array is None for array in arrays):
-        arrays, structure = jax.tree.flatten(only_arrays(batch))
-        if not arrays:
-            raise SetupError(
-                f"The loader yielded a {type(batch).__name__} that holds no array. A batch is an "
-                "array, or a dict, tuple or other pytree of arrays."
-            )
+    """The form, in the loader's own dtypes, and arrays that may share the loader's memory.
+
+    Raises:
+        SetupError: If the batch holds something, but no numbers.
+    """
+    arrays, structure = jax.tree.flatten(batch)
+    for i, leaf in enumerate(arrays):
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "biufc":
+            continue
+        # A NumPy scalar may be one number of a list, which is a single array.
+        if isinstance(leaf, np.generic) or (array := as_array(leaf)) is None:
+            converted = as_arrays(batch)
+            arrays, structure = jax.tree.flatten(converted)
+            if not arrays:
+                raise no_array(f"The loader yielded a {type(batch).__name__} that", converted)
+            break
+        arrays[i] = array
     described = []
     for i, array in enumerate(arrays):
         impl = None
@@ -129,13 +127,24 @@ def flatten_batch(batch: Any) -> tuple[Form, list[np.ndarray]]:
     return Form(structure, tuple(described)), arrays
 
 
+def no_array(subject: str, converted: PyTree) -> SetupError:
+    """The error for data that has nothing to compute with."""
+    reasons = "".join(f" {label}" for label in labels_in(converted)[:_REASONS_SHOWN])
+    return SetupError(
+        f"{subject} holds no array of numbers. A batch is an array, a table, or a dict, tuple or "
+        f"other pytree of those.{reasons}"
+    )
+
+
 def in_jax_dtypes(form: Form) -> Form:
+    """The form as a program sees it: of 32 bits, unless `jax_enable_x64` is on."""
     dtypes = (jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")) for leaf in form.leaves)
     leaves = (leaf._replace(dtype=dtype) for leaf, dtype in zip(form.leaves, dtypes, strict=True))
     return Form(form.structure, tuple(leaves))
 
 
 def own_batch(form: Form, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Copies in JAX's dtypes, which the loader cannot write to."""
     return [private_copy(array, name) for array, name in zip(arrays, form.names, strict=True)]
 
 
@@ -145,9 +154,10 @@ class BlockWriter:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._blocks: list[Block] = []
-        self._open: tuple[Form, bool] | None = None
+        self._open: tuple[Form, bool] | None = None  # The arguments of the block being filled.
         self._tables: list[np.ndarray] = []
-        self._size = self._capacity = 0
+        self._size = 0
+        self._capacity = 0
 
     def add(self, form: Form, arrays: Sequence[np.ndarray], is_whole: bool = False) -> None:
         """`is_whole` marks a batch that is not this process's share, but all of it."""
@@ -159,27 +169,36 @@ class BlockWriter:
         self._size += 1
 
     def finished(self) -> list[Block]:
-        blocks, self._blocks = self._blocks, []
+        """Hands over the blocks that are full."""
+        blocks = self._blocks
+        self._blocks = []
         return blocks
 
     def flush(self) -> list[Block]:
+        """Hands over all blocks, the one being filled too."""
         self._close()
         return self.finished()
 
     def _start(self, form: Form, is_whole: bool) -> None:
         narrow = in_jax_dtypes(form)
-        self._open, self._capacity = (form, is_whole), capacity_for(narrow.bytes)
-        # Integers keep their width until the block closes, to be checked all at once.
-        self._tables = [
-            aligned_empty((self._capacity, *a.shape), (a if a.dtype.kind in "iu" else b).dtype)
-            for a, b in zip(form.leaves, narrow.leaves, strict=True)
-        ]
+        self._open = (form, is_whole)
+        self._capacity = capacity_for(narrow.bytes)
+        self._tables = []
+        for given, narrowed in zip(form.leaves, narrow.leaves, strict=True):
+            dtype = narrowed.dtype
+            if given.dtype.kind in "iu":  # Narrowed when the block closes, checked all at once.
+                dtype = given.dtype
+            self._tables.append(aligned_empty((self._capacity, *given.shape), dtype))
 
     def _close(self) -> None:
         if self._open is None:
             return
-        form, is_whole = in_jax_dtypes(self._open[0]), self._open[1]
-        size, self._open, self._size, self._capacity = self._size, None, 0, 0
+        given, is_whole = self._open
+        form = in_jax_dtypes(given)
+        size = self._size
+        self._open = None
+        self._size = 0
+        self._capacity = 0
         for i, (table, leaf) in enumerate(zip(self._tables, form.leaves, strict=True)):
             if table.dtype != leaf.dtype:
                 if not fits(table[:size], leaf.dtype):
@@ -190,7 +209,7 @@ class BlockWriter:
 
 
 def splits(form: Form, ways: int) -> list[bool]:
-    """Which leaves are split across devices. The others are replicated, which is as right."""
+    """Which leaves are split across devices. Each device gets the others whole."""
     return [
         len(leaf.shape) > bool(leaf.key_impl) and leaf.shape[0] % ways == 0 for leaf in form.leaves
     ]
@@ -199,6 +218,7 @@ def splits(form: Form, ways: int) -> list[bool]:
 def place_block(
     form: Form, size: int, tables: list[np.ndarray], placement: Placement, is_whole: bool = False
 ) -> Block:
+    """Moves the tables to the devices. `is_whole` is as in `BlockWriter.add`."""
     if placement.mesh is None:
         return Block(form, size, jax.device_put(tables, placement.replicated))
     is_share = placement.spans_processes and not is_whole

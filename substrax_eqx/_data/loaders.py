@@ -2,19 +2,37 @@
 
 import contextlib
 import copy
+import enum
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .._arrays import as_array
 from .._errors import SetupError
+from .array_loader import ArrayLoader
 
 _ENDLESS = 2**40  # Grain's `repeat()` reports a length near 2**61.
 _STATE_METHODS = {"get_state": "set_state", "state_dict": "load_state_dict"}
 
 
+class Access(enum.Enum):
+    """How a loader is read, in training and in evaluation."""
+
+    INDEXED = enum.auto()  # An ArrayLoader: its arrays are read directly.
+    STEERED = enum.auto()  # A subclass with its own `__iter__`, which may change the batches.
+    ITERATED = enum.auto()  # Any other iterable.
+
+
+def access_to(loader: Any) -> Access:
+    if not isinstance(loader, ArrayLoader):
+        return Access.ITERATED
+    if type(loader).__iter__ is ArrayLoader.__iter__:
+        return Access.INDEXED
+    return Access.STEERED
+
+
 def check_loader(loader: Any, role: str) -> None:
-    is_data = isinstance(loader, Mapping | str) or as_array(loader) is not None
+    """Refuses what yields no batches. `role` is what the error calls the loader."""
+    is_data = isinstance(loader, Mapping | str) or hasattr(type(loader), "__array__")
     if is_data or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise SetupError(
             f"{role} must yield batches, and a {type(loader).__name__} does not. To serve arrays, "
@@ -38,6 +56,12 @@ def is_one_shot(loader: Any) -> bool:
     return isinstance(loader, Iterator) and _reported_length(loader) is None
 
 
+def has_one_position(loader: Any) -> bool:
+    """Whether it is known to keep its place itself, so that a second reader moves the first."""
+    has_one_iterator = isinstance(loader, Iterator) or getattr(loader, "persistent_workers", False)
+    return has_one_iterator or has_state(loader)
+
+
 def length_of(loader: Any) -> int | None:
     return None if is_endless(loader) else _reported_length(loader)
 
@@ -45,10 +69,14 @@ def length_of(loader: Any) -> int | None:
 def wrong_length(role: str, length: int | None, yielded: int | str) -> SetupError:
     if not length:
         return SetupError(f"{role} is empty: it yielded no batch.")
-    return SetupError(f"{role} has len() {length}, but yielded {yielded} batches in an epoch.")
+    return SetupError(
+        f"{role} has len() {length}, but yielded {yielded} batches in an epoch. If training "
+        "shares it with val= or evaluate, give each a loader of its own."
+    )
 
 
 def open_epoch(loader: Any, epoch: int) -> Iterator[Any]:
+    """The batches of that epoch, counted from 0."""
     grain = sys.modules.get("grain")
     if grain is not None and isinstance(loader, grain.MapDataset) and (size := length_of(loader)):
         # Iterated again, it would repeat one shuffle. Its later epochs lie beyond its length.

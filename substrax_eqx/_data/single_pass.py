@@ -1,7 +1,7 @@
 """One pass over a loader, for evaluation: every example once, in order."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.experimental import multihost_utils
@@ -9,10 +9,23 @@ from jax.experimental import multihost_utils
 from .._errors import SetupError
 from .._placement import Placement
 from . import loaders
-from .array_loader import ArrayLoader, is_plain_array_loader
+from .array_loader import ArrayLoader, Steered
 from .batches import Block, BlockWriter, Form, flatten_batch
+from .feeds import feeds_reading, fits_on_device
+from .loaders import Access
 
-_Batch = tuple[Form, list[np.ndarray], bool]
+
+class _Batch(NamedTuple):
+    """The arguments of `BlockWriter.add`."""
+
+    form: Form
+    arrays: list[np.ndarray]
+    is_whole: bool = False
+
+
+def can_stay_on_device(loader: Any, placement: Placement) -> bool:
+    """Whether every pass gives the same blocks, and the device has room to keep them."""
+    return loaders.access_to(loader) is Access.INDEXED and fits_on_device(loader, placement)
 
 
 def blocks_of(
@@ -23,7 +36,7 @@ def blocks_of(
     poll: Callable[[], None] = lambda: None,
 ) -> Iterator[Block]:
     """The loader's batches, or the first `limit` of them. `poll` is called after each."""
-    if is_plain_array_loader(loader):
+    if loaders.access_to(loader) is Access.INDEXED:
         batches = _array_batches(loader, placement)
     else:
         batches = _checked_batches(loader, role)
@@ -44,21 +57,30 @@ def _array_batches(loader: ArrayLoader, placement: Placement) -> Iterator[_Batch
     for start in range(0, loader.examples, loader.batch_size):
         rows = min(loader.batch_size, loader.examples - start)
         is_whole = rows % placement.ways != 0
-        share = slice(None) if is_whole else placement.share(rows)
+        share = slice(None)
+        if not is_whole:
+            share = placement.share(rows)
         arrays = [array[start : start + rows][share] for array in loader.arrays]
         if rows not in forms:
             forms[rows] = loader.form(len(arrays[0]))
-        yield forms[rows], arrays, is_whole
+        yield _Batch(forms[rows], arrays, is_whole)
 
 
 def _checked_batches(loader: Any, role: str) -> Iterator[_Batch]:
     loaders.check_loader(loader, role)
     if loaders.is_endless(loader):
         raise SetupError(f"{role} repeats without end. Evaluation needs one finite pass.")
+    training_feeds = feeds_reading(loader)
+    for feed in training_feeds:
+        feed.lend_loader()
+    if loaders.access_to(loader) is Access.STEERED:
+        loader = Steered.for_evaluation(loader)
     count = 0
     for batch in loader:
         count += 1
-        yield *flatten_batch(batch), False
+        yield _Batch(*flatten_batch(batch))
+    for feed in training_feeds:
+        feed.note_whole_pass(count)
     length = loaders.length_of(loader)
     if count == 0 or length not in (None, count):
         raise loaders.wrong_length(role, length, count)
@@ -73,14 +95,16 @@ def _agreed(batches: Iterator[_Batch], placement: Placement) -> Iterator[_Batch]
         if not shares.any():
             return
         if (shares == rows).all() and rows % placement.local_ways == 0:
-            yield form, arrays, False
+            yield _Batch(form, arrays)
         else:
-            yield *flatten_batch(form.batch([_joined(x, shares) for x in arrays])), True
+            whole = form.batch([_joined(x, shares) for x in arrays])
+            yield _Batch(*flatten_batch(whole), is_whole=True)
         nothing = flatten_batch(form.batch([x[:0] if x.ndim else x for x in arrays]))
-        form, arrays, _ = next(batches, (*nothing, False))
+        form, arrays, _ = next(batches, _Batch(*nothing))
 
 
 def _joined(share: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """All processes' rows, given how many each has."""
     if share.ndim == 0:
         return share
     padded = np.pad(share, [(0, sizes.max() - len(share))] + [(0, 0)] * (share.ndim - 1))

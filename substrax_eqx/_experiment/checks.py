@@ -29,6 +29,11 @@ def check_values(experiment: Any) -> None:
                     f"{_shown(value)} is not. Use a tuple or a frozen dataclass, or mark an array "
                     "sx.Device."
                 )
+            if marker is Marker.DEVICE and any(map(np.ma.is_masked, jax.tree.leaves(value))):
+                raise SetupError(
+                    f"{where} has masked entries, and JAX has no masks. Give its .filled(0), and "
+                    "np.ma.getmaskarray of it as a field of its own."
+                )
             if marker is Marker.DEVICE and not _holds_numbers(value):
                 raise SetupError(
                     f"{where} is a Device field, which holds numbers, arrays and Modules, not "

@@ -7,6 +7,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .._data.unread import explaining_unread
 from .._errors import SetupError, did_you_mean
 from .experiment import HOOKS, Experiment
 
@@ -73,7 +74,8 @@ def _inherited_keywords(cls: type, hook: str) -> set[str]:
 
 def call_hook(experiment: Experiment, hook: str, *arguments: Any, **available: Any) -> Any:
     keywords = {name: available[name] for name in keywords_of(experiment, hook)}
-    return getattr(experiment, hook)(*arguments, **keywords)
+    with explaining_unread(arguments):
+        return getattr(experiment, hook)(*arguments, **keywords)
 
 
 def names_in(member: Any) -> set[str]:

@@ -2,8 +2,10 @@
 
 import abc
 import dataclasses
-from typing import Any, TypeAlias
+import math
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -15,7 +17,13 @@ Parts: TypeAlias = list[np.ndarray]
 """One statistic of many batches: arrays whose first axis counts batches."""
 
 
+_WORD_BITS = 32
+_WORD = 1 << _WORD_BITS
+
+
 class Metric(abc.ABC):
+    """A quantity that is measured on each batch, and combined over all of them."""
+
     @abc.abstractmethod
     def of_batch(self) -> tuple[Array, ...]:
         """Traced: the statistics of one batch."""
@@ -26,13 +34,54 @@ class Metric(abc.ABC):
         """On the host: the metric, from each statistic of every batch."""
 
 
-def _summed(x: ArrayLike, axis: Axis) -> Array:
-    return widened(jnp.asarray(x)).sum(axis)
+class _WideSum(NamedTuple):
+    """The sum `low + high * 2**32`, since a sum of integers may not fit JAX's 32 bits."""
+
+    low: Array
+    high: Array
 
 
-def _total(parts: Parts) -> Any:
-    values = np.concatenate(parts)
-    return values.sum(0, dtype=np.float64 if values.dtype.kind == "f" else None)
+def _summed(x: ArrayLike, axis: Axis) -> _WideSum:
+    no_carry = jnp.zeros((), jnp.int32)
+    if isinstance(x, int | np.ndarray | np.integer) and np.asarray(x).dtype.kind in "iu":
+        total = np.sum(x, axis, dtype=np.int64)  # On the host, before JAX narrows a constant.
+        return _WideSum(jnp.asarray(np.uint32(total % _WORD)), jnp.asarray(total // _WORD))
+    array = jnp.asarray(x)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        return _WideSum(widened(array).sum(axis), no_carry)
+    if array.dtype.itemsize * 8 > _WORD_BITS:
+        return _WideSum((array & (_WORD - 1)).sum(axis), (array >> _WORD_BITS).sum(axis))
+    if array.dtype != jnp.uint32:
+        array = array.astype(jnp.int32)
+    terms = array.size // max(1, math.prod(jax.eval_shape(lambda: array.sum(axis)).shape))
+    if terms <= 1:
+        return _WideSum(array.sum(axis), no_carry)
+    return _WideSum(array.astype(jnp.uint32).sum(axis, jnp.uint32), _carry(array, axis, terms))
+
+
+def _carry(array: Array, axis: Axis, terms: int) -> Array:
+    """`array.sum(axis) // 2**32` by long addition, in digits whose `terms` cannot overflow."""
+    digit_bits = max(1, _WORD_BITS - 1 - terms.bit_length())
+    carry = jnp.zeros((), jnp.int32)
+    for shift in range(0, _WORD_BITS, digit_bits):
+        bits = min(digit_bits, _WORD_BITS - shift)
+        digits = array >> shift
+        if shift + bits < _WORD_BITS:  # The leading digit keeps its sign.
+            digits &= (1 << bits) - 1
+        carry = (carry + digits.astype(jnp.int32).sum(axis, jnp.int32)) >> bits
+    return carry
+
+
+def _total(lows: Parts, highs: Parts) -> Any:
+    """The sum of many `_WideSum`s. Of integers it is exact, or a float if 64 bits are too few."""
+    values = np.concatenate(lows)
+    high = sum(part.sum(0, dtype=np.int64) for part in highs)
+    if values.dtype.kind not in "iu":
+        return values.sum(0, dtype=np.result_type(values, np.float64)) + high * float(_WORD)
+    estimate = values.sum(0, dtype=np.float64) + high * float(_WORD)
+    if np.any(np.abs(estimate) >= np.iinfo(np.int64).max):
+        return estimate
+    return values.sum(0, dtype=np.int64) + high * _WORD
 
 
 def _ratio(total: Any, count: Any) -> Any:
@@ -50,11 +99,12 @@ class Mean(Metric):
 
     def of_batch(self) -> tuple[Array, ...]:
         count_axis = self.axis if jnp.ndim(self.count) else None
-        return _summed(self.total, self.axis), _summed(self.count, count_axis)
+        return (*_summed(self.total, self.axis), *_summed(self.count, count_axis))
 
     @staticmethod
     def of_all(*statistics: Parts) -> Any:
-        return _ratio(*map(_total, statistics))
+        total_lows, total_highs, count_lows, count_highs = statistics
+        return _ratio(_total(total_lows, total_highs), _total(count_lows, count_highs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,13 +120,16 @@ class BatchMean(Metric):
     @staticmethod
     def of_all(*statistics: Parts) -> Any:
         values, weights = map(np.concatenate, statistics)
-        weights, counted = weights.astype(np.float64), weights != 0
+        weights = weights.astype(np.float64)
+        counted = weights != 0
         with np.errstate(invalid="ignore"):
             return _ratio((values[counted] * weights[counted]).sum(), weights.sum())
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reduction(Metric):
+    """A metric that reduces `x` along `axis` within a batch, and then across batches."""
+
     x: ArrayLike
     axis: Axis = dataclasses.field(default=None, kw_only=True)
 
@@ -89,11 +142,11 @@ class Sum(_Reduction):
     """
 
     def of_batch(self) -> tuple[Array, ...]:
-        return (_summed(self.x, self.axis),)
+        return tuple(_summed(self.x, self.axis))
 
     @staticmethod
     def of_all(*statistics: Parts) -> Any:
-        return _total(statistics[0])
+        return _total(*statistics)
 
 
 class Max(_Reduction):
@@ -125,7 +178,7 @@ class Concat(Metric):
     x: ArrayLike
 
     def of_batch(self) -> tuple[Array, ...]:
-        return (jnp.atleast_1d(self.x),)
+        return (widened(jnp.atleast_1d(self.x)),)  # NumPy would sum bf16 in bf16.
 
     @staticmethod
     def of_all(*statistics: Parts) -> Any:

@@ -8,6 +8,8 @@ from .settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class Horizon:
+    """The length of a run in steps, and the periods of what interrupts them."""
+
     total: int
     accum: int
     batches: int | None  # Per epoch.
@@ -58,10 +60,12 @@ def _total(settings: Settings, batches: int | None) -> int:
         divisors = [n for n in range(1, min(batches, 1 << 16) + 1) if batches % n == 0]
         accums = [max(n for n in divisors if n < accum), *[n for n in divisors if n > accum][:1]]
         counts = [n for n in (batches - batches % accum, _next_multiple(batches, accum)) if n]
+        covering = -(-(epochs or 1) * batches // accum)
         raise SetupError(
             f"accum={accum} does not divide the {batches} batches of an epoch. Use accum="
             f"{' or '.join(map(str, accums))}, or a loader of {' or '.join(map(str, counts))} "
-            "batches."
+            f"batches. Or let steps span epochs, with max_steps={min(covering, steps or covering)} "
+            "and no max_epochs."
         )
     total = (epochs or 1) * batches // accum
     return min(total, steps or total)

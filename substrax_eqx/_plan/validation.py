@@ -4,10 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from .._data import loaders
-from .._data.array_loader import is_plain_array_loader
 from .._data.batches import Block
-from .._data.feeds import fits_on_device
-from .._data.single_pass import blocks_of
+from .._data.single_pass import blocks_of, can_stay_on_device
 from .._errors import SetupError, did_you_mean
 from .._experiment.hooks import defines
 from .._experiment.metrics import Concat
@@ -22,15 +20,18 @@ _ROLE = "The validation loader"
 
 
 class Validation:
+    """The blocks of `val`: kept on the device where they can be, and else read each time."""
+
     def __init__(self, loader: Any, placement: Placement) -> None:
         if loaders.is_one_shot(loader):
             raise SetupError(
                 "val is a one-shot iterator, but is read at each validation. Pass a list, or "
                 "anything else that can be iterated again."
             )
-        self._loader, self._placement = loader, placement
+        self._loader = loader
+        self._placement = placement
         self._kept: list[Block] = []
-        if is_plain_array_loader(loader) and fits_on_device(loader, placement):
+        if can_stay_on_device(loader, placement):
             self._kept = list(self.blocks())
         self._first = (self._kept or list(blocks_of(loader, placement, _ROLE, limit=1)))[0]
 

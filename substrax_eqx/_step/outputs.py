@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from .._arrays import Skeleton
@@ -47,6 +48,8 @@ def _scalar(value: Any, subject: str) -> Array:
             f"{subject} must be a scalar, but has shape {jnp.shape(value)}. "
             "Reduce it, with .mean() for example."
         )
+    if isinstance(value, int | np.integer) and abs(int(value)) > np.iinfo(np.int32).max:
+        value = float(value)  # JAX would wrap or refuse such a count.
     return widened(jnp.asarray(value))
 
 

@@ -6,7 +6,7 @@ import pytest
 import substrax_eqx as sx
 from substrax_eqx._data import feeds
 from tests.common import Regression, assert_same_run, batches, dataset
-from tests.data.served import served
+from tests.data.served import Recorder, recorded, served
 
 ROWS = np.arange(10)
 
@@ -20,8 +20,15 @@ def test_iterating_keeps_the_short_batch():
     assert (more["twice"] == 2 * first).all() and (first != second).any()
 
 
-def test_training_drops_the_short_batch():
-    assert served(sx.ArrayLoader(ROWS, 4), max_epochs=2).tolist() == [*range(8)] * 2
+@pytest.mark.parametrize("is_resident", [True, False])
+def test_an_unshuffled_epoch_starts_with_the_rows_that_the_last_left_out(is_resident, monkeypatch):
+    if not is_resident:
+        monkeypatch.setattr(feeds, "_RESIDENT_BYTES_ON_CPU", 0)
+    start = sx.setup(Recorder(), sx.ArrayLoader(ROWS, 4), max_epochs=5)
+    assert (start.total_steps, start._plan.feed.left_out) == (10, 2)
+    middle = start.train(3)
+    for run in (start, middle, middle):
+        assert recorded(run.train()).tolist() == [*range(10)] * 4
 
 
 def test_each_epoch_is_reshuffled_from_the_runs_seed_or_its_own():
@@ -83,11 +90,37 @@ def test_a_subclass_that_changes_its_batches_is_iterated_and_put_back():
     assert_same_run(middle.train(), expected)
 
 
+class Passing(sx.ArrayLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def test_a_subclass_follows_the_runs_seed_also_in_a_sweep_and_as_val():
+    rows = np.arange(12)
+    loader = Passing(rows, 4, shuffle=True)
+    expected = [served(sx.ArrayLoader(rows, 4, shuffle=True), max_epochs=3, seed=s) for s in (0, 1)]
+    assert (expected[0] != expected[1]).any()
+    members = sx.sweep(Recorder(), loader, {"seed": [0, 1]}, max_epochs=3)
+    np.testing.assert_array_equal(list(map(recorded, members)), expected)
+
+    run = sx.train(Recorder(), loader, max_epochs=3, seed=1, val=loader, val_every=2)
+    np.testing.assert_array_equal(recorded(run), expected[1])
+    assert set(run.history["val/loss/0"]) == {rows[::4].mean()}
+    assert (loader.shuffle, loader.seed) == (True, None)
+
+
+def test_a_subclass_is_predicted_in_order():
+    run = sx.setup(Regression(), batches())
+    np.testing.assert_array_equal(
+        run.predict(Passing(dataset(), 8, shuffle=True)), run.predict(batches())
+    )
+
+
 @pytest.mark.parametrize(
     ("data", "arguments", "message"),
     [
         ({"x": ROWS, "y": ROWS[1:]}, {}, r"same length.*data\.x \(10,\), data\.y \(9,\)"),
-        ({"x": ROWS, "y": np.float32(1)}, {}, r"same length.*data\.y \(\)"),
+        ({"x": ROWS, "y": np.float32(1)}, {}, r"same length.*data\.y \(\).*sx\.Device field"),
         ({"x": ROWS[:0]}, {}, "are empty"),
         ({"x": []}, {}, "holds no array"),
         ({"x": [[1, 2], [3]]}, {}, "different lengths"),

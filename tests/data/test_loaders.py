@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
+from substrax_eqx._data.unread import Unread
 from tests.common import Regression, assert_same_run, batches, dataset, squared_error
 from tests.data.served import Recorder, recorded, served
 
@@ -74,7 +75,7 @@ def test_evaluation_checks_the_length_too():
         (np.ones((8, 3)), "ndarray does not"),
         (Unsized, "must yield batches"),
         (["a.png"], "a str that holds no array"),
-        ([[1.0, 2.0]], "a list that holds no array"),
+        ([[[1.0, 2.0], [3.0]]], "a list that holds no array.*different lengths"),
     ],
 )
 def test_what_is_no_loader(loader, message):
@@ -94,12 +95,12 @@ def test_a_loader_that_refills_one_buffer():
     assert sx.setup(Recorder(), counting(1)).evaluate(Refilling())["loss/0"] == 24.5
 
 
-def test_other_entries_arrive_as_none_whatever_their_number():
+def test_other_entries_travel_unread_whatever_their_number():
     traces = []
 
     class Named(Regression):
         def loss(self, model, batch):
-            traces.append({name for name, value in batch.items() if value is None})
+            traces.append({name for name, value in batch.items() if isinstance(value, Unread)})
             return squared_error(model, batch)
 
     def extras(n):
@@ -132,7 +133,7 @@ def test_pytorch_tensors_and_tuples():
     class Paired(Regression):
         def loss(self, model, batch):
             x, y, names = batch
-            assert names is None
+            assert isinstance(names, Unread)
             return squared_error(model, {"x": x, "y": y})
 
     rows = zip(*map(torch.from_numpy, dataset().values()), itertools.repeat("file"))

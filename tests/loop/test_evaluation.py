@@ -84,6 +84,40 @@ def test_narrow_dtypes_are_summed_widely():
     assert (found["half"], found["count"]) == (1, 300_000)
 
 
+@pytest.mark.parametrize("rows", [1, 70_000])
+def test_integers_are_summed_exactly(rows):
+    def metrics(batch):
+        sums = {name: sx.Sum(batch[name]) for name in integers}
+        return sums | {
+            "columns": sx.Sum(batch["int32"], axis=0),
+            "mean": batch["uint32"],
+            "ratio": sx.Mean(batch["int32"], batch["uint32"]),
+            "constant": sx.Sum(3_000_000_000),
+        }
+
+    rng = np.random.default_rng(0)
+    integers = {"bool": rng.random((3 * rows, 2)) < 0.5}
+    for name in ("int8", "uint16", "int32", "uint32"):
+        limits = np.iinfo(name)
+        integers[name] = rng.integers(limits.min, limits.max // 2 + 1, (3 * rows, 2), name)
+    integers["uint32"] *= 2
+    loader = sx.ArrayLoader(dataset(3 * rows) | integers, rows)
+    found = sx.setup(measuring(metrics), batches()).evaluate(loader)
+    exact = {name: sum(values.ravel().tolist()) for name, values in integers.items()}
+    assert {name: found[name] for name in integers} == exact
+    assert found["columns"].tolist() == [sum(column) for column in integers["int32"].T.tolist()]
+    assert found["mean"] == exact["uint32"] / (6 * rows)
+    assert found["ratio"] == exact["int32"] / exact["uint32"]
+    assert found["constant"] == 9_000_000_000
+
+
+def test_a_sum_of_integers_in_one_batch_and_floats_in_another():
+    data = [batch | {"n": n} for batch, n in zip(batches(), ([-3, -4], [0.5, 1]), strict=False)]
+    run = sx.setup(measuring(lambda batch: {"n": sx.Sum(batch["n"])}), batches())
+    data = [batch | {"n": batch["n"] * 4} for batch in data]
+    assert run.evaluate(data)["n"] == -22
+
+
 def test_more_batches_than_a_block_holds():
     run, data = sx.setup(Regression(), batches()), dataset(2500)
     expected = jax.vmap(run.model)(data["x"])
