@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from ._arrays import bits_of, from_bits
 from ._data.batches import Form, flatten_batch, in_jax_dtypes, own_batch
+from ._data.unread import Unread
 from ._errors import SetupError, import_extra
 from ._files import local_path, write_atomically
 from ._snapshot import Snapshot
@@ -204,6 +205,8 @@ def _row_by_row(
 
 def _plain(tree: PyTree) -> PyTree:
     """Named tuples and other classes become dicts, as the process that loads does not know them."""
+    if isinstance(tree, Unread):
+        return None
     if type(tree) in (list, tuple):
         return type(tree)(map(_plain, tree))
     if tree is None or jax.tree_util.all_leaves([tree]):

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import html
 import os
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 from jaxtyping import PyTree
 
 from ._data.array_loader import is_whole_number
+from ._data.loaders import is_one_shot
 from ._data.single_pass import blocks_of
 from ._errors import SetupError
 from ._experiment.device_fields import as_given
@@ -137,14 +139,12 @@ class Run:
 
     def evaluate(self, loader: Any) -> dict[str, Any]:
         """The loss and metrics over every example of `loader`, in inference mode."""
-        with self._task.placement.together():
-            return self._evaluator.evaluate(blocks_of(loader, self._task.placement, "The loader"))
+        return self._infer(Evaluator.evaluate, loader)
 
     def predict(self, loader: Any) -> PyTree:
         """The outputs of `forward` for every example of `loader`, in order, as NumPy arrays."""
         require(self._task.experiment, "forward", "to predict")
-        with self._task.placement.together():
-            return self._evaluator.predict(blocks_of(loader, self._task.placement, "The loader"))
+        return self._infer(Evaluator.predict, loader)
 
     def export(self, path: str | os.PathLike[str], example_batch: PyTree) -> None:
         """Writes `forward.stablehlo`, for any batch size, and `weights.safetensors` into `path`."""
@@ -155,9 +155,15 @@ class Run:
     def _weights(self) -> Weights:
         return self._inference.weights(self._snapshot.state)
 
-    @property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self._task, self._inference, self._snapshot)
+    def _infer(self, method: Callable[..., PyTree], loader: Any) -> PyTree:
+        placement = self._task.placement
+
+        def one_pass(programs: InferencePrograms) -> PyTree:
+            evaluator = Evaluator(self._task, programs, self._snapshot)
+            return method(evaluator, blocks_of(loader, placement, "The loader"))
+
+        with placement.together():
+            return self._inference.on_one_version(one_pass, can_repeat=not is_one_shot(loader))
 
     @property
     def _trainable(self) -> Plan:

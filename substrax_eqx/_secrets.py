@@ -249,14 +249,16 @@ def fingerprint(text: str, salt: str | None) -> str:
             `text` then costs a slow hash. Without a salt, the key is one that only this process
             has.
     """
-    data = text.encode(errors="backslashreplace")
     if salt is None:
+        data = text.encode(errors="backslashreplace")
         return f" #{hmac.digest(_PROCESS_KEY, data, 'sha256')[:4].hex()}"
-    return _FINGERPRINT + _slow_hash(data, salt)
+    return _FINGERPRINT + slow_hash(text, salt)
 
 
 @functools.lru_cache(maxsize=64)
-def _slow_hash(data: bytes, salt: str) -> str:
+def slow_hash(text: str, salt: str) -> str:
+    """Sixteen hexadecimal digits, which are slow to compute, so that guessing `text` is too."""
+    data = text.encode(errors="backslashreplace")
     return hashlib.scrypt(data, salt=salt.encode(), n=2**14, r=8, p=1, dklen=8).hex()
 
 

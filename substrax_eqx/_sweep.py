@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from ._data.array_loader import is_count
-from ._errors import SetupError
+from ._errors import SetupError, carrying
 from ._experiment.describe import shown
 from ._experiment.experiment import Experiment
 from ._loop.driver import Driver
 from ._plan.grid import Grid, obstacle_to_stacking, results_fit, stack_size
 from ._plan.plan import Plan, check_experiment
-from ._plan.report import table
 from ._plan.settings import read_settings
 from ._run import Run, as_html, as_run
 from ._snapshot import Snapshot
 from ._store.resume import open_directory
+from ._text import table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ class Sweep(Sequence[Run]):
         rows = [
             [
                 f"{i}{' *' * (i == best)}",
-                *map(shown, point.values()),
+                *(shown(value, key, run._task.experiment) for key, value in point.items()),
                 f"{self._score(run):.4g}",
                 f"{run.step:,}",
                 str(run.stop_reason),
@@ -124,7 +124,7 @@ def sweep(
     try:
         runs.extend(_trained(grid, parallel))
     except BaseException as error:
-        vars(error)["runs"] = Sweep(runs, points, ranked_by)
+        carrying(error, runs=Sweep(runs, points, ranked_by))
         raise
     return Sweep(runs, points, ranked_by)
 

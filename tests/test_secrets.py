@@ -249,3 +249,40 @@ def test_help_hides_secret_defaults_and_their_flags_still_work(capsys):
     assert (given.hub, given.hf_token) == (Hub(token="S3C-flag"), "S3C-host")
     assert given.env == {"API_KEY": "S3C-env", "LANG": "C"}
     assert not LEAK.search(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"hf_token": b"S3C"},
+        {"licence": ["S3C"]},
+        {"source": {"token": "S3C"}},
+        {"offset": "S3C"},
+    ],
+)
+def test_an_error_about_a_field_hides_its_value(wrong):
+    with pytest.raises(sx.SetupError, match="<hidden>") as caught:
+        Private(**wrong)
+    assert not LEAK.search(str(caught.value))
+
+
+def test_a_loggers_failure_hides_its_address():
+    class Unreachable(sx.loggers.JSONLines):
+        def start(self, info):
+            raise ConnectionError("no answer from memory://me:S3C@host")
+
+    with pytest.warns(UserWarning, match="no answer from memory://<hidden>@host"):
+        plain(loggers=[Unreachable("unused")]).train()
+
+
+def test_a_sweep_hides_a_secret_in_its_table_and_its_folders(tmp_path):
+    def sweep():
+        over = {"offset": [733.25, 1]}
+        return sx.sweep(Private(), batches(), over, run_dir=tmp_path, resume=True)
+
+    assert not LEAK.search(f"{sweep()} {list(tmp_path.iterdir())}")
+    assert leaking_files(tmp_path) == []
+    # As version 0.1 named it.
+    Path(sweep()[0]._trainable.directory).rename(tmp_path / "offset=733.25")
+    sweep()
+    assert len(list(tmp_path.iterdir())) == 2

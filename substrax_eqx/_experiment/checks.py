@@ -13,6 +13,7 @@ from jaxtyping import jaxtyped
 
 from .._arrays import as_array
 from .._errors import SetupError
+from .._secrets import redacted
 from .markers import Marker, fields_of, mentioned
 
 
@@ -22,12 +23,14 @@ def check_values(experiment: Any) -> None:
         for name, (marker, hint) in fields_of(cls).items():
             value, where = vars(experiment)[name], f"{cls.__name__}.{name}"
             if not _conforms(value, hint):
-                raise SetupError(f"{where} must be {_wanted(hint)}, not {_shown(value)}.")
+                raise SetupError(
+                    f"{where} must be {_wanted(hint)}, not {_shown(value, name, cls)}."
+                )
             if marker is Marker.GRAPH_CONST and not _hashed_by_content(value):
                 raise SetupError(
                     f"{where} is a GraphConst, so it must be hashable by content, and "
-                    f"{_shown(value)} is not. Use a tuple or a frozen dataclass, or mark an array "
-                    "sx.Device."
+                    f"{_shown(value, name, cls)} is not. Use a tuple or a frozen dataclass, or "
+                    "mark an array sx.Device."
                 )
             if marker is Marker.DEVICE and any(map(np.ma.is_masked, jax.tree.leaves(value))):
                 raise SetupError(
@@ -37,7 +40,7 @@ def check_values(experiment: Any) -> None:
             if marker is Marker.DEVICE and not _holds_numbers(value):
                 raise SetupError(
                     f"{where} is a Device field, which holds numbers, arrays and Modules, not "
-                    f"{_shown(value)}. Mark it sx.GraphConst."
+                    f"{_shown(value, name, cls)}. Mark it sx.GraphConst."
                 )
 
 
@@ -107,8 +110,8 @@ def _wanted(hint: Any) -> str:
     return f"{name} (a dimension name has one size in all fields)" if has_shape else name
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, name: str, owner: type) -> str:
     array = as_array(value)
     if array is not None and array.ndim:
         return f"a {array.dtype} array of shape {array.shape}"
-    return f"the {type(value).__name__} {reprlib.repr(value)}"
+    return f"the {type(value).__name__} {reprlib.repr(redacted(value, name, owner))}"

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._errors import warn
 from .._history import History
+from .._secrets import scrubbed
 from .._snapshot import Progress
 from ..loggers import Logger, RunInfo
 from .signals import LOGGERS, Abandoned, Signals
@@ -134,7 +135,7 @@ class Log:
         if id(call.logger) not in self._warned:
             self._warned.add(id(call.logger))
             name = type(call.logger).__name__
-            warn(f"{name}.{call.method} failed, and training goes on: {error!r}")
+            warn(f"{name}.{call.method} failed, and training goes on: {scrubbed(repr(error))}")
 
 
 def _call(logger: Logger, method: str, *arguments: object) -> _Call:

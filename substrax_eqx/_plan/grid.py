@@ -19,6 +19,7 @@ from .._experiment.checks import check_values
 from .._experiment.experiment import Experiment, with_values
 from .._experiment.markers import Marker, names_marked
 from .._placement import digest
+from .._secrets import holds_a_secret, slow_hash
 from .._snapshot import Snapshot
 from .._step.rule import named_optimizers
 from ..optim._groups import Recipe
@@ -57,9 +58,8 @@ class Grid:
     def member(self, index: int) -> tuple[Plan, Snapshot]:
         experiment, settings = self._varied(self.points[index])
         if settings.run_dir is not None:
-            # Named by its values, so that a resume with a changed grid cannot mix members up.
-            name = ",".join(sorted(f"{key}={_label(key.value)}" for key in self.points[index]))
-            settings = dataclasses.replace(settings, run_dir=Path(settings.run_dir) / name)
+            folder = self._folder(Path(settings.run_dir), self.points[index])
+            settings = dataclasses.replace(settings, run_dir=folder)
 
         def rebind(bindings: list[Binding], resolver: Resolver, bind: Any) -> list[Binding]:
             # The first member checks every value, so that no mistake waits for its turn.
@@ -80,6 +80,18 @@ class Grid:
         trace(plan, start.state)
         self._first = self._first or plan
         return plan, start
+
+    def _folder(self, parent: Path, point: Point) -> Path:
+        """Named by its values, so that a resume with a changed grid cannot mix members up."""
+        clear = parent / ",".join(sorted(f"{key}={_label(key.value)}" for key in point))
+        if clear.expanduser().exists():  # Version 0.1 named secret values too.
+            return clear
+        return parent / ",".join(sorted(f"{key}={self._public_label(key)}" for key in point))
+
+    def _public_label(self, key: Key) -> str:
+        if holds_a_secret(key.value, str(key), self.experiment):
+            return slow_hash(_label(key.value), salt=str(key))
+        return _label(key.value)
 
     def _varied(self, point: Point) -> tuple[Experiment, Settings]:
         """Device values go into the experiment itself, where host hooks see them too."""
@@ -121,7 +133,10 @@ class Grid:
                 members = [self._varied(point)[0] for point in line]
                 pair = overwritten_pair(members, key.name, total)
                 if pair is not None:
-                    one, other = (_label(getattr(members[i], key.name)) for i in pair)
+                    one, other = (
+                        self._public_label(Key(key.path, getattr(members[i], key.name)))
+                        for i in pair
+                    )
                     raise SetupError(
                         f"'{key}' is swept, but schedules() would overwrite it: at {one} and at "
                         f"{other} it gives the same values. Make the schedule follow "
@@ -249,7 +264,7 @@ def obstacle_to_stacking(plan: Plan, start: Snapshot) -> str | None:
     """Members cross the host as NumPy, and either share one stream or index resident data."""
     obstacles = {
         "a mesh, or a model on a device of its own": plan.task.placement.replicated is not None,
-        "an ArrayLoader too large for the device": (
+        "an ArrayLoader too large for the device, or a shuffled subclass of one": (
             isinstance(plan.feed, ArrayFeed) and not plan.feed.first.resident
         ),
         "a PRNG key in the model, the optimizer or a Device field": any(

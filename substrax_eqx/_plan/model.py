@@ -13,6 +13,7 @@ from .._errors import SetupError
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import require
 from .._placement import Placement, copy_on_device
+from .._step.freshness import current_code
 from ..optim import PARAMETERS
 from ..optim._wrappers import strongly_typed
 from .settings import Settings
@@ -27,7 +28,7 @@ def obtain_model(
         require(experiment, "build_model", "unless model= is passed")
         # Under FSDP the whole model may not fit on one device, so it starts in host memory.
         host = jax.default_device("cpu") if settings.fsdp else contextlib.nullcontext()
-        with host:
+        with host, current_code("model"):
             built = experiment.build_model(key)
     match built:
         case (model, eqx.nn.State() | None as state) if type(built) in (tuple, list):

@@ -117,6 +117,8 @@ def _horizon(plan: Plan) -> str:
         epochs = horizon.total * horizon.accum / horizon.batches
         text += f": {_counted(round(epochs, 3), 'epoch', 'epochs')}"
         text += f" of {_counted(horizon.batches, 'batch', 'batches')}"
+        if plan.feed.left_out:
+            text += f", each leaving out {_counted(plan.feed.left_out, 'row', 'rows')}"
     elif plan.settings.max_epochs is not None:
         text += " (max_epochs has no effect without a loader that has a length)"
     return text + (f", {horizon.accum} batches a step" if horizon.accum > 1 else "")

@@ -27,7 +27,7 @@ from .sealed import DamageError
 
 _RECORD, _ARRAYS, _FROZEN_INDEX = "checkpoint.json", "arrays", "index.json"
 _FROZEN_APART_BYTES = 1 << 20  # Less is cheap to repeat, which keeps each checkpoint independent.
-_COUNTERS = ("step", "skipped", "streak", "validated", "stop_reason")
+_COUNTERS = ("step", "skipped", "streak", "validated", "callbacks_owed", "stop_reason")
 
 
 def sections_of(task: Task, state: TrainState, optimizers: Skeleton | None) -> dict[str, Named]:
@@ -203,7 +203,7 @@ class Checkpoint:
             if name.startswith("device/")
         }
         progress = Progress(
-            **{name: self.record[name] for name in _COUNTERS},
+            **{name: self.record[name] for name in _COUNTERS if name in self.record},
             history=self.history,
             device_values={k: v for k, v in applied.items() if k in task.fields.positions},
             bookmark=bookmark,

@@ -300,3 +300,13 @@ def test_loggers_get_the_last_step_once_and_the_outcome(act, outcome):
         run = error.run
     run.train(5).train()
     assert logger == [5, outcome, "close", "finished", "close", 8, "finished", "close"]
+    assert logger == [5, outcome, "close", "finished", "close", 8, "finished", "close"]
+
+
+def test_a_resume_calls_the_callback_that_was_abandoned(tmp_path):
+    stalling = Stalling(signal.SIGINT, signal.SIGINT)
+    stalling.is_armed = True
+    with pytest.raises(sx.Interrupted):
+        stalling_run("callback", stalling, run_dir=tmp_path).train()
+    stalling_run("callback", stalling, run_dir=tmp_path, resume=True).train()
+    assert stalling.steps == [4, 8]

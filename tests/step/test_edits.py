@@ -128,6 +128,30 @@ def test_training_refuses_to_mix_two_versions_of_a_hook():
     assert start.train().history["loss"].tolist() == [1, 0]
 
 
+def test_a_prediction_that_meets_an_edit_starts_over_if_it_can():
+    value = 1.0
+    run = sx.setup(Point(function=lambda x: value * x), max_steps=1)
+    ragged = [np.ones(2), np.ones(1)]
+    assert run.predict(ragged[:1]).tolist() == [1, 1]
+    value = 2.0
+    assert run.predict(ragged).tolist() == [2, 2, 2]
+    assert run.predict(ragged[:1]).tolist() == [1, 1]
+    with pytest.raises(sx.SetupError, match="has changed since"):
+        run.predict(iter(ragged))
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_a_helper_in_build_model(wrap):
+    helper = wrap(lambda x: start * x)
+
+    class Built(Point):
+        def build_model(self, key):
+            return helper(jnp.ones(()))
+
+    for start in (2.0, 3.0):
+        assert sx.setup(Built(), max_steps=1).model == start
+
+
 def test_a_hook_with_a_host_callback_is_not_taken_for_an_edited_one():
     checked = Point(function=lambda x: eqx.error_if(x, x > 5, "too large"))
     assert sx.train(checked, [np.ones(2), np.ones(3)]).history["loss"].tolist() == [1, 0]
