@@ -1,12 +1,18 @@
 """Traced tests for NaN and infinity."""
 
+import collections
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
+
+from ..optim._leaves import widened
+from ..optim._transformation import squared_norm
+
+_JOINED_ENTRIES = 4096
 
 
 def is_inexact(array: Array) -> bool:
@@ -24,13 +30,33 @@ def stays_finite(new: Array, old: Array) -> Bool[Array, ""]:
     return jnp.all(jnp.isfinite(new) | (new == old) | jnp.isnan(old))
 
 
-def are_finite(gradients: Sequence[Array], squared_norm: Float[Array, ""]) -> Bool[Array, ""]:
-    """The norm is the cheaper test, but it also overflows on values that are merely huge."""
-    if not gradients:
+def all_stay_finite(new: Sequence[Array], old: Sequence[Array]) -> Bool[Array, ""]:
+    """`stays_finite` for each pair of floating-point arrays."""
+    joined = _joined(new)
+    norm = squared_norm(list(map(widened, joined)))
+    return _if_in_doubt(norm, lambda: map(stays_finite, joined, _joined(old)))
+
+
+def _joined(arrays: Sequence[Array]) -> list[Array]:
+    """The small arrays of each dtype as one, as each kernel takes time to compile and to start."""
+    large = [array for array in arrays if array.size > _JOINED_ENTRIES]
+    small = collections.defaultdict(list)
+    for array in arrays:
+        if array.size <= _JOINED_ENTRIES:
+            small[array.dtype].append(lax.reshape(array, (array.size,)))
+    return [*large, *(lax.concatenate(parts, 0) for parts in small.values())]
+
+
+def are_finite(gradients: Sequence[Array], norm: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether the gradients are, given their squared norm."""
+    return _if_in_doubt(
+        norm, lambda: (jnp.isfinite(gradient).all() for gradient in _joined(gradients))
+    )
+
+
+def _if_in_doubt(norm: Array, tests: Callable[[], Iterable[Array]]) -> Bool[Array, ""]:
+    """A norm is the cheapest test, but it also overflows on values that are merely huge."""
+    if not is_inexact(norm):  # It is that of no arrays.
         return jnp.bool_(True)
-
-    def exactly() -> Array:
-        return all_of(jnp.isfinite(gradient).all() for gradient in gradients)
-
-    is_small = jnp.isfinite(squared_norm)
-    return lax.cond(is_small, lambda: is_small, exactly)
+    is_small = jnp.isfinite(norm)
+    return lax.cond(is_small, lambda: is_small, lambda: all_of(tests()))

@@ -11,7 +11,8 @@ runs nothing twice, which suits a large state, a replay buffer and a hook that p
 """
 
 import dataclasses
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from .._arrays import total_bytes
 from ..optim._state import line_search_notes
 from .control_flow import opened
-from .finite import all_of, is_inexact, stays_finite
+from .finite import all_of, all_stay_finite, is_inexact
 from .inputs import Carry
 from .jaxprs import calls_host, equations
 from .lineage import Change, Lineage
@@ -31,6 +32,8 @@ from .stepper import Stepper
 
 # Above this, a second copy of the state is worth more than a second pass over it in each step.
 COPIED_BYTES = 64 << 20
+# Up to this, the trial of an update is kept, and chosen over the old arrays if it passes.
+SELECTED_BYTES = 1 << 20
 # Below this, a pass over an array costs less than keeping a journal of the writes into it.
 JOURNALED_BYTES = 64 << 10
 
@@ -102,10 +105,10 @@ class _Leaves:
         return cls(journaled, replaced, checked, fleeting)
 
 
-def _stays_finite(new: TrainState, old: TrainState, positions: Iterable[int]) -> Bool[Array, ""]:
+def _stays_finite(new: TrainState, old: TrainState, positions: Sequence[int]) -> Bool[Array, ""]:
     after = jax.tree.leaves(new)
     before = jax.tree.leaves(old)
-    return all_of(stays_finite(after[i], before[i]) for i in positions)
+    return all_stay_finite([after[i] for i in positions], [before[i] for i in positions])
 
 
 def _picked(state: TrainState, positions: Iterable[int]) -> dict[int, Array]:
@@ -131,13 +134,17 @@ def check_each_step(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
         is_due = attempt.is_complete & (streak < stepper.control.streak_limit)
         is_applied = is_due & is_finite
 
-        # The update is computed again in the branch, where it can overwrite the old arrays. Of the
-        # trial, only the verdict is kept.
-        arrays = lax.cond(
-            is_applied,
-            lambda: _picked(stepper.applied(attempt), leaves.replaced),
-            lambda: _picked(before, leaves.replaced),
-        )
+        old = _picked(before, leaves.replaced)
+        if total_bytes(old) > SELECTED_BYTES:
+            # Computed again in a branch, the update can overwrite the old arrays. Of the trial,
+            # only the verdict is kept.
+            arrays = lax.cond(
+                is_applied, lambda: _picked(stepper.applied(attempt), leaves.replaced), lambda: old
+            )
+        else:
+            arrays = jax.tree.map(
+                functools.partial(lax.select, is_applied), _picked(trial, old), old
+            )
         for i, array in written.items():
             arrays[i] = attempt.journals[i].undone(array, unless=is_applied)
         streak = jnp.where(is_applied, 0, streak + is_due.astype(jnp.int32))
@@ -155,10 +162,14 @@ def check_each_pass(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
         position, _ = inner
         before, streak, _ = position.carry
         attempt = stepper.attempt(position.carry, position.table, position.i)
-        if attempt.pending is None:
-            state = stepper.applied(attempt)
+        if stepper.shape.rule.has_gradients:
+            # In a branch, XLA runs the update's many small kernels faster than beside the others.
+            is_due = attempt.is_complete & attempt.is_finite
+            state = lax.cond(
+                is_due, lambda: stepper.applied(attempt), lambda: attempt.proposal.state
+            )
         else:
-            state = lax.cond(attempt.is_complete, lambda: stepper.applied(attempt), lambda: before)
+            state = stepper.applied(attempt)
         state = _with_leaves(before, _picked(state, leaves.replaced))
         looks_fine = attempt.is_finite & _stays_finite(state, before, leaves.fleeting)
         looks_fine |= ~attempt.is_complete

@@ -3,6 +3,8 @@
 import importlib
 import sys
 
-for name in sys.argv[1:] or ("compare", "interfaces", "startup", "adapter", "durability", "pinn"):
+ALL = ("compare", "interfaces", "startup", "adapter", "durability", "pinn", "replay")
+
+for name in sys.argv[1:] or ALL:
     print(f"# {name}\n", flush=True)
     importlib.import_module(f"tests.benchmarks.{name}").main()
