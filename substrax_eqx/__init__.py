@@ -1,20 +1,22 @@
 """A functional trainer for Equinox."""
 
 from . import loggers, optim
-from ._callbacks import STOP, every
-from ._cli import cli
-from ._curves import on_plateau, one_cycle
+from ._api.cli import cli
+from ._api.range_test import RangeTest, find_learning_rate
+from ._api.run import DivergenceError, Interrupted, Run, binding_report
+from ._api.sweep.entry import sweep
+from ._api.sweep.result import Sweep
+from ._api.train import every, load, setup, train
+from ._core.errors import CheckpointError, HostFieldError, SetupError
 from ._data.array_loader import ArrayLoader
-from ._errors import CheckpointError, DivergenceError, HostFieldError, Interrupted, SetupError
+from ._experiment.callbacks import STOP
 from ._experiment.experiment import Experiment
 from ._experiment.markers import Device, GraphConst, Host
 from ._experiment.metrics import Concat, Max, Mean, Min, Sum
 from ._experiment.results import Loss, Step
-from ._history import History
-from ._range_test import RangeTest, find_learning_rate
-from ._run import Run, binding_report
-from ._sweep import Sweep, sweep
-from ._train import load, setup, train
+from ._experiment.settings import Settings
+from ._progress.history import History
+from ._schedules.curves import on_plateau, one_cycle
 
 __all__ = [
     "STOP",
@@ -35,6 +37,7 @@ __all__ = [
     "Min",
     "RangeTest",
     "Run",
+    "Settings",
     "SetupError",
     "Step",
     "Sum",

@@ -14,20 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from ._arrays import bits_of
+from ._api.assembly.setup import plan_trial
+from ._api.run import DivergenceError, Run, run_of
+from ._api.train import setup, train
+from ._compile import program as programs
+from ._core.arrays import bits_of
+from ._core.errors import SetupError
+from ._core.trees import dotted, leaves_of, paths_of
 from ._data.array_loader import ArrayLoader
 from ._data.batches import read_batch
-from ._errors import DivergenceError, SetupError
 from ._experiment.experiment import Experiment
-from ._history import History
-from ._plan.plan import trial_plan
-from ._run import Run, as_run
-from ._step import programs
+from ._progress.history import History
 from ._step.automatic import Automatic
 from ._step.rule import MicroBatch
-from ._train import setup, train
 from .optim._filters import PARAMETERS, FilterLike, select, select_among
-from .optim._leaves import dotted, leaves_of, paths_of
 
 __all__ = ["assert_frozen", "assert_max_compiles", "assert_resumes", "assert_trains"]
 
@@ -63,7 +63,7 @@ def assert_trains(
     than the share `fall` of its first value. `fall=None` suits a loss that need not, like a GAN's.
     """
     loader = None if batch is None else [batch]
-    start = as_run(*trial_plan(experiment, loader, settings, steps))
+    start = run_of(*plan_trial(experiment, loader, settings, steps))
     try:
         run = start.train()
     except DivergenceError as error:
@@ -85,17 +85,17 @@ def assert_trains(
 def _without_gradient(start: Run, end: Run) -> list[str]:
     """Both ends are checked, as a layer that starts at zero hides the ones before it."""
     plan = start._trainable
-    mode, block, params = plan.training.mode, plan.feed.first, start._snapshot.state.params
-    if mode.hook != "loss":  # Its gradients are out of sight, so movement stands for them.
+    mode, block, params = plan.training.rule, plan.data.source.first, start._snapshot.state.params
+    if not mode.trains_all_params:  # Its gradients are out of sight, so movement stands for them.
         trained = {dotted(paths_of(start.model)[i]) for i in PARAMETERS.select(start.model)}
         pairs = zip(plan.task.model.names, params, end._snapshot.state.params, strict=True)
         return [name for name, a, b in pairs if name in trained and _same_bits(a, b)]
 
     batch = read_batch(block.form, block.tables, block.resident, 0)
-    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers, mode.trained).propose)
+    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers).propose)
 
     def reached(run: Run) -> list[Any]:
-        context = plan.task.with_device_values(run._snapshot.progress.device_values)
+        context = plan.evaluator.context_at(run._snapshot)
         step = jnp.int32(max(run.step, 1))
         example = MicroBatch(batch, jax.random.key(run.step), step, jnp.bool_(True))
         return [

@@ -1,7 +1,6 @@
 """A loader over arrays that are already in memory, or memory-mapped."""
 
 import contextlib
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._errors import SetupError
+from .._core.errors import SetupError
+from .._core.numbers import is_count, is_whole_number
 from .batches import Form, flatten_batch, no_array
 from .conversion import as_arrays
 
@@ -132,14 +132,6 @@ class Steered:
             yield
         finally:
             attributes.update(own)
-
-
-def is_whole_number(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def is_count(value: Any) -> bool:
-    return is_whole_number(value) and value > 0
 
 
 def _shared_length(whole: Form) -> int:

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PyTree
 
-from .._arrays import aligned_empty, as_array, bits_of, fits, is_key, private_copy, too_large
-from .._errors import SetupError
-from .._placement import Placement
-from ..optim._leaves import dotted, plain_path
+from .._core.arrays import aligned_empty, as_array, bits_of, fits, is_key, private_copy, too_large
+from .._core.errors import SetupError
+from .._core.placement import Placement
+from .._core.trees import dotted, plain_path
 from .conversion import as_arrays
 from .unread import labels_in
 
@@ -88,7 +88,7 @@ def read_batch(form: Form, tables: Sequence[Array], resident: Sequence[Array], i
     return form.batch(arrays)
 
 
-def row_of(table: Array, i: ArrayLike) -> Array:
+def row_of(table: Array | np.ndarray, i: ArrayLike) -> Array:
     return jax.lax.dynamic_index_in_dim(table, i, keepdims=False, allow_negative_indices=False)
 
 

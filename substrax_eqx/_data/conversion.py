@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._arrays import as_array, too_large
-from ..optim._leaves import dotted, plain_path
+from .._core.arrays import as_array, too_large
+from .._core.trees import dotted, plain_path
 from .tables import columns_of
 from .unread import Label, Obstacle, Unread
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .._errors import SetupError
+from .._core.errors import SetupError
 from .array_loader import ArrayLoader
 
 _ENDLESS = 2**40  # Grain's `repeat()` reports a length near 2**61.

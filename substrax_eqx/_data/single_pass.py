@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.experimental import multihost_utils
 
-from .._errors import SetupError
-from .._placement import Placement
+from .._core.errors import SetupError
+from .._core.placement import Placement
 from . import loaders
 from .array_loader import ArrayLoader, Steered
 from .batches import Block, BlockWriter, Form, flatten_batch
-from .feeds import feeds_reading, fits_on_device
 from .loaders import Access
+from .sources import fits_on_device, sources_reading
 
 
 class _Batch(NamedTuple):
@@ -70,17 +70,17 @@ def _checked_batches(loader: Any, role: str) -> Iterator[_Batch]:
     loaders.check_loader(loader, role)
     if loaders.is_endless(loader):
         raise SetupError(f"{role} repeats without end. Evaluation needs one finite pass.")
-    training_feeds = feeds_reading(loader)
-    for feed in training_feeds:
-        feed.lend_loader()
+    training_sources = sources_reading(loader)
+    for source in training_sources:
+        source.lend_loader()
     if loaders.access_to(loader) is Access.STEERED:
         loader = Steered.for_evaluation(loader)
     count = 0
     for batch in loader:
         count += 1
         yield _Batch(*flatten_batch(batch))
-    for feed in training_feeds:
-        feed.note_whole_pass(count)
+    for source in training_sources:
+        source.note_whole_pass(count)
     length = loaders.length_of(loader)
     if count == 0 or length not in (None, count):
         raise loaders.wrong_length(role, length, count)
@@ -91,7 +91,7 @@ def _agreed(batches: Iterator[_Batch], placement: Placement) -> Iterator[_Batch]
     form, arrays, _ = next(batches)
     while True:
         rows = len(arrays[0]) if form.rows is None else form.rows
-        shares = placement.gather([rows])[:, 0]
+        shares = np.array(placement.cluster.agree(rows))
         if not shares.any():
             return
         if (shares == rows).all() and rows % placement.local_ways == 0:

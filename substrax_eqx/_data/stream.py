@@ -2,18 +2,19 @@
 
 import contextlib
 import copy
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._errors import SetupError, warn
+from .._core.checksums import checksum
+from .._core.errors import SetupError, warn
 from . import loaders
 from .batches import Form, flatten_batch
 
 Batch = tuple[Form, list[np.ndarray]]
 _END = object()
+_SAMPLED_ENTRIES = 4096  # Of each array, for a batch's digest.
 _ROLE = "The training loader"
 
 
@@ -32,11 +33,8 @@ class Bookmark(NamedTuple):
 
 
 def _digest(batch: Batch) -> int:
-    value = 0
-    for array in batch[1]:
-        sample = array.reshape(-1)[:: array.size // 4096 + 1]
-        value = zlib.crc32(sample.tobytes(), value)
-    return value
+    _, arrays = batch
+    return checksum(array.reshape(-1)[:: array.size // _SAMPLED_ENTRIES + 1] for array in arrays)
 
 
 class Stream:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import SetupError
+from .._core.errors import SetupError
 
 
 def columns_of(node: Any, name: str) -> dict[Any, Any] | None:

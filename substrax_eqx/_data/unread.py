@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jax
 from jaxtyping import PyTree
 
-from .._errors import SetupError
+from .._core.errors import SetupError
 
 
 class Obstacle(enum.Enum):

@@ -2,6 +2,7 @@
 
 import reprlib
 import types
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import jaxtyped
 
-from .._arrays import as_array
-from .._errors import SetupError
-from .._secrets import redacted
+from .._core.arrays import as_array
+from .._core.errors import SetupError
+from .._core.secrets import redacted
 from .markers import Marker, fields_of, mentioned
 
 
@@ -22,7 +23,7 @@ def check_values(experiment: Any) -> None:
     with jaxtyped("context"):  # pyright: ignore[reportGeneralTypeIssues]
         for name, (marker, hint) in fields_of(cls).items():
             value, where = vars(experiment)[name], f"{cls.__name__}.{name}"
-            if not _conforms(value, hint):
+            if not conforms(value, hint):
                 raise SetupError(
                     f"{where} must be {_wanted(hint)}, not {_shown(value, name, cls)}."
                 )
@@ -48,9 +49,10 @@ def is_module(node: Any) -> bool:
     return isinstance(node, eqx.Module)
 
 
-def _conforms(value: Any, hint: Any) -> bool:
+def conforms(value: Any, hint: Any) -> bool:
+    """Whether the value, or what it stands for, has this type."""
     has_validators = any(not isinstance(x, Marker) for x in getattr(hint, "__metadata__", ()))
-    if type(value) is _unmarked(hint) and not has_validators:
+    if _is_plainly(value, _unmarked(hint)) and not has_validators:
         return True  # The common case, which then does not wait for beartype's slow import.
     from beartype import BeartypeConf
     from beartype.door import is_bearable
@@ -61,6 +63,16 @@ def _conforms(value: Any, hint: Any) -> bool:
         return any(is_bearable(form, hint, conf=conf) for form in _ordinary_forms(value))
     except BeartypeDecorHintException:  # A type that only static checkers know, as a Protocol.
         return True
+
+
+def _is_plainly(value: object, hint: object) -> bool:
+    """A test that needs no beartype. Where it fails, the value may still have the type."""
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_is_plainly(value, option) for option in typing.get_args(hint))
+    if origin is typing.Literal:
+        return isinstance(value, str) and value in typing.get_args(hint)
+    return type(value) is hint
 
 
 def _unmarked(hint: Any) -> Any:

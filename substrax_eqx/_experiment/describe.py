@@ -10,8 +10,8 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from .._arrays import as_array, bits_of
-from .._secrets import Redaction, fingerprint, holds_a_secret, is_wholly_hidden, redacted
+from .._core.arrays import as_array, bits_of
+from .._core.secrets import Redaction, fingerprint, holds_a_secret, is_wholly_hidden, redacted
 from .experiment import Experiment
 from .markers import Marker, names_marked
 

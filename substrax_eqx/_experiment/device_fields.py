@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._arrays import Skeleton, as_array, private_copy
-from ..optim._leaves import leaves_of
-from ..optim._wrappers import is_weak
+from .._core.arrays import Skeleton, as_array, private_copy
+from .._core.trees import is_weak, leaves_of
 from .checks import is_module
 from .experiment import Experiment, Hidden, with_values
 from .markers import Marker, fields_of, mentioned, names_marked

@@ -5,15 +5,16 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, Generic, Self, dataclass_transform
 
 import equinox as eqx
 import jax
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from typing_extensions import TypeVar
 
-from .._errors import HostFieldError, SetupError, did_you_mean
-from .._secrets import redacted
+from .._core.errors import HostFieldError, SetupError, did_you_mean
+from .._core.secrets import redacted
 from ..optim import OptimizerConfig, ParamGroup, Rule
 from .checks import check_values
 from .markers import remember_local_names
@@ -33,6 +34,9 @@ HOOKS = (
 )
 _NOT_A_FIELD = re.compile(r"\b(ClassVar|KW_ONLY|AbstractVar|AbstractClassVar)\b")
 
+Model = TypeVar("Model", default=Any)
+"""The type of an experiment's model."""
+
 
 @jax.tree_util.register_static
 class Hidden:
@@ -44,7 +48,7 @@ class _KeywordOnly(type(eqx.Module)):
     """Tells type checkers that fields are keyword-only. They ask the metaclass before the class."""
 
 
-class Experiment(eqx.Module, metaclass=_KeywordOnly):
+class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     """A model, a loss and their settings. Subclass it, add marked fields and override hooks.
 
     A traced hook also receives whichever of these keywords it declares: `key`, `state` (the

@@ -7,8 +7,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .._core.errors import SetupError, did_you_mean
 from .._data.unread import explaining_unread
-from .._errors import SetupError, did_you_mean
 from .experiment import HOOKS, Experiment
 
 _KEYWORDS = ("key", "state", "step", "training")

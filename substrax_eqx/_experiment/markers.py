@@ -9,7 +9,7 @@ import types
 import typing
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, Union
 
-from .._errors import SetupError
+from .._core.errors import SetupError
 
 
 class Marker(enum.Enum):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from ..optim._leaves import widened
+from .._core.trees import widened
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 Parts: TypeAlias = list[np.ndarray]

@@ -1,163 +1,181 @@
 """The one training loop. While the device runs a round of steps, the host stages the next.
 
-An exception may come from any line. So the engine and each member move on by single assignments,
+An exception may come from any line. So the engine and the trainee move on by single assignments,
 and each task of `_wind_up` reads where they stand, does what is missing, and can be run again.
 """
 
 import collections
 import contextlib
+import dataclasses
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import zlib
+from typing import NamedTuple
 
-from .._plan.plan import Plan
-from .._snapshot import Snapshot
-from .bar import Advance, progress_bar
+from .._core.cluster import Cluster, failed_elsewhere
+from .._core.errors import SetupError
 from .ending import Ending
-from .engines import Engine, StackedEngine
-from .member import Member
-from .signals import COLLECTIVE, PROTECTED, USER_CODE, Signals
-from .staging import Staged, Stager
+from .engine import Engine
+from .pace import Pace
+from .rounds import Round
+from .signals import COLLECTIVE, PATIENCE_SECONDS, PROTECTED, USER_CODE, Signals
+from .trainee import Trainee
 
 # How often a task of winding up is tried. A full disk fails each time, and a stray exception once.
 _ATTEMPTS = 2
 
 
+class _Ballot(NamedTuple):
+    """What one process knows before a round, and the others must hear of."""
+
+    steps: int  # That it has staged, and is willing to run.
+    next_steps: int  # That it would like in the round after.
+    signal: int
+    has_failed: bool
+    shapes: int  # A checksum of its batches' shapes.
+    polls: list[int]  # The observers' answers.
+
+
 class Driver:
-    """Trains runs in step with each other: one, or with `stacked` that many in one program."""
+    """Trains until the trainee is over, and leaves it with a result however that comes about."""
 
     def __init__(
-        self,
-        starts: Sequence[tuple[Plan, Snapshot]],
-        as_run: Callable[[Plan, Snapshot], Any],
-        stacked: int | None = None,
+        self, engine: Engine, trainee: Trainee, pace: Pace, cluster: Cluster, signals: Signals
     ) -> None:
-        plans, snapshots = zip(*starts, strict=True)
-        self._plan = plans[0]
-        self._engine = (
-            StackedEngine(plans, snapshots, stacked) if stacked else Engine(plans, snapshots)
-        )
-        self._signals = Signals()
-        self._members = [
-            Member(plan, snapshot.progress, self._engine, i, as_run, self._signals)
-            for i, (plan, snapshot) in enumerate(starts)
-        ]
-        self._stager = Stager(self._plan, self._signals)
-        self._end = self._plan.horizon.total
-        self._ending = Ending(self._members, self._signals)
+        self._engine = engine
+        self._trainee = trainee
+        self._pace = pace
+        self._cluster = cluster
+        self._signals = signals
+        self._round_steps = pace.steps()
+        self._ending = Ending(signals, trainee.failure)
+        self._has_left_together = False  # Whether the loop ran out, as it then has everywhere.
         self._resources = contextlib.ExitStack()
         self._last_tasks = collections.deque(_LAST_TASKS)
 
-    def train(
-        self, until: int | None = None, *, title: str = "", may_diverge: bool = False
-    ) -> list[Any]:
-        """The runs at `until` or at the horizon. With `may_diverge`, such a run just stops.
+    def train(self) -> None:
+        """Trains, and winds up.
 
-        Whatever it raises carries the last good run.
+        Raises:
+            KeyboardInterrupt: After Ctrl-C.
+            SystemExit: After SIGTERM.
+            BaseException: Whatever the user's code, a step or a save raised.
         """
         try:
-            return self._train(until, title, may_diverge)
+            self._train()
         except BaseException as error:
             if error is self._ending.chosen:
                 raise
             # It came while an earlier one was being handled.
             raise self._wind_up_after(error)  # noqa: B904
 
-    def _train(self, until: int | None, title: str, may_diverge: bool) -> list[Any]:
+    def _train(self) -> None:
         try:
-            if until is not None:
-                self._end = until
-            self._loop(self._open(title))
+            self._signals.install()
+            self._trainee.open(self._resources)
+            self._loop()
             self._wind_up()
-            self._ending.raise_unless_finished(may_diverge)
-            return [member.run() for member in self._members]
+            self._ending.raise_unless_finished()
         except BaseException as error:
             raise self._wind_up_after(error)  # noqa: B904
 
-    @property
-    def _live(self) -> list[Member]:
-        return [member for member in self._members if member.result is None]
-
-    def _open(self, title: str) -> Advance:
-        plan = self._plan
-        self._signals.install(sigterm=plan.settings.run_dir is not None)
-        for member in self._members:
-            member.open(self._resources)
-        shown = plan.task.placement.writes and plan.settings.progress
-        title = title or type(plan.task.experiment).__name__
-        bar = progress_bar(title, self._engine.step, plan.horizon.total, shown)
-        return self._resources.enter_context(bar)
-
-    def _loop(self, advance: Advance) -> None:
-        self._pause(has_stepped=False)
+    def _loop(self) -> None:
+        self._pause()
         ahead = None
-        while live := self._live:
-            step = self._engine.step
-            staged = ahead or self._stager.stage(live, step, self._steps_to_pause(step))
-            staged, due = self._stager.agree(live, staged)
-            for member, what in zip(live, due, strict=True):
-                member.save(what)
-            if staged.steps:
-                ahead = self._run(staged, advance)
+        while not self._trainee.is_over:
+            round_, signal = self._agreed(ahead or self._stage(previous=None))
+            if round_.steps:
+                ahead = self._run(round_, may_go_on=not signal and round_.error is None)
                 if ahead is None:  # Nothing is staged across a pause.
-                    self._pause(has_stepped=True)
-            if staged.signal:
-                self._signals.received = self._signals.received or staged.signal
+                    self._pause()
+            if signal:
+                self._signals.received = self._signals.received or signal
                 raise KeyboardInterrupt
-            if staged.error is not None and self._live:
-                raise staged.error
-        advance(self._members[0].progress)
-        self._ending.has_left_together = True
+            if round_.error is not None and not self._trainee.is_over:
+                raise round_.error
+        self._has_left_together = True
 
-    def _steps_to_pause(self, step: int) -> int:
-        return min(self._plan.horizon.pause_after(step), self._end) - step
-
-    def _pause(self, *, has_stepped: bool) -> None:
-        """Lets each member do what falls on this step, which runs the user's code."""
+    def _pause(self) -> None:
+        """Lets the observers do what falls on this step, which runs the user's code."""
         policy = COLLECTIVE
-        if not self._plan.task.placement.spans_processes:
+        if self._cluster.is_alone:
             policy = USER_CODE
             if self._signals.errors and not self._signals.received:
                 raise self._signals.errors[0]  # An alarm must not wait for a stalled callback.
         with self._signals.under(policy):
-            for member in self._live:
-                member.pause(self._end, has_stepped=has_stepped)
+            if not self._trainee.is_over:
+                self._trainee.pause()
 
-    def _run(self, staged: Staged, advance: Advance) -> Staged | None:
+    def _stage(self, previous: Round | None) -> Round:
+        """The next round, up to the next pause. `previous` is the round that is running, if any."""
+        started = time.perf_counter()
+        done = self._engine.step + (previous.steps if previous else 0)
+        steps = min(self._round_steps, self._trainee.next_step(done) - done)
+        if self._signals.pending():
+            steps = 0
+        round_ = self._trainee.stage(steps, previous)
+        self._pace.note_staging(round_.steps, time.perf_counter() - started)
+        return round_
+
+    def _agreed(self, round_: Round) -> tuple[Round, int]:
+        """The round as every process will run it, and the signal to obey after it, or 0."""
+        errors = [round_.error, *self._signals.errors, self._trainee.failure()]
+        error = next((error for error in errors if error is not None), None)
+        ballots = self._cluster.agree(
+            _Ballot(
+                steps=self._steps_to_run(round_),
+                next_steps=self._pace.steps(),
+                signal=self._signals.received,
+                has_failed=error is not None,
+                shapes=0 if self._cluster.is_alone else _checksum_of_shapes(round_),
+                polls=self._trainee.poll(),
+            )
+        )
+        signal = max(ballot.signal for ballot in ballots)
+        failures = [bool(ballot.has_failed) for ballot in ballots]
+        if any(failures):
+            error = error or failed_elsewhere(failures)
+        elif len({ballot.shapes for ballot in ballots}) > 1 and not signal:
+            raise SetupError("The processes' loaders must yield batches of the same shapes.")
+        self._round_steps = min(ballot.next_steps for ballot in ballots)
+        self._trainee.respond([ballot.polls for ballot in ballots])
+        round_ = round_.shortened(min(ballot.steps for ballot in ballots))
+        if error is not round_.error:
+            round_ = dataclasses.replace(round_, error=error)
+        return round_, signal
+
+    def _steps_to_run(self, round_: Round) -> int:
+        """A signal does not wait for a long round, unless its batches would be lost."""
+        is_long = round_.steps * self._pace.step_seconds > PATIENCE_SECONDS
+        if self._signals.pending() and is_long and self._pace.can_drop_rounds:
+            return 0
+        return round_.steps
+
+    def _run(self, round_: Round, *, may_go_on: bool) -> Round | None:
         """Runs a round, and returns the next one if it could be staged meanwhile."""
         engine = self._engine
-        live = self._live
-        # A stacked member that has stopped goes on with another's inputs, and is ignored.
-        rounds = [staged.rounds[member if member in live else live[0]] for member in self._members]
-        end = engine.step + staged.steps
-        left = self._steps_to_pause(engine.step) - staged.steps
-        programs = engine.prepare(rounds)
+        ends_at_pause = engine.step + round_.steps >= self._trainee.next_step(engine.step)
+        programs = engine.prepare(round_)
         if programs[0].donates:
             self._signals.cover_new_handlers()
         launched = time.perf_counter()
-        engine.launch(rounds, programs)
-        for member in live:
-            member.log()
-        advance(live[0].progress)
+        engine.launch(round_, programs)
+        self._trainee.meanwhile()
         ahead = None
-        if left and not (staged.signal or staged.error):
-            ahead = self._stager.stage(live, end, left, staged)
+        if may_go_on and not ends_at_pause:
+            ahead = self._stage(previous=round_)
         waiting = time.perf_counter()
         self._land()
         now = time.perf_counter()
-        self._stager.pace.ran(staged.steps, now - launched, now - waiting)
+        self._pace.note_round(round_.steps, now - launched, waited=now - waiting)
         return ahead
 
     def _land(self) -> None:
-        """Waits for the round in flight, if there is one, and brings each member up to it."""
-        landed = self._engine.land()
-        for member, round_, records in zip(
-            self._members, landed.rounds, landed.records, strict=False
-        ):
-            member.absorb(landed.start, round_, records)
+        """Waits for the round in flight, if there is one, and brings the trainee up to it."""
+        if (landed := self._engine.land()) is not None:
+            self._trainee.absorb(landed)
         # The device goes on past a divergence, but what it meets there is no part of the run.
-        if landed.error is not None and self._live:
-            raise landed.error
+        if self._engine.error is not None and not self._trainee.is_over:
+            raise self._engine.error
 
     def _wind_up_after(self, error: BaseException) -> BaseException:
         """Winds up, and returns the exception that the caller gets."""
@@ -177,31 +195,23 @@ class Driver:
                     self._ending.add(error)
             self._last_tasks.popleft()
 
-    def _stop_members(self) -> None:
+    def _stop(self) -> None:
         if self._engine.is_intact:
-            for member in self._live:
-                if member.progress.step == self._engine.step:
-                    member.stop(self._ending.stop_reason())
+            self._trainee.stop_at(self._engine.step, self._ending.stop_reason())
 
-    def _save_results(self) -> None:
-        stopped = [member for member in self._members if member.result is not None]
-        for member in stopped:
-            if not member.saver.failure():
-                member.save()
-        for member in stopped:
-            member.saver.wait()
+    def _finish(self) -> None:
+        self._trainee.finish()
 
     def _share_signal(self) -> None:
         """A signal may have come during the last round or the last save, to one process alone."""
-        if self._ending.has_left_together and not self._ending.failed_save():
-            self._ending.has_left_together = False
-            everyone = self._plan.task.placement.gather([self._signals.received])
-            if everyone.max() > self._signals.received:
-                self._signals.received = int(everyone.max())
+        if self._has_left_together and not self._trainee.failure():
+            self._has_left_together = False
+            signal = max(self._cluster.agree(self._signals.received))
+            if signal > self._signals.received:
+                self._signals.received = signal
 
-    def _close_logs(self) -> None:
-        for member in self._members:
-            member.close_log(self._ending.outcome(member))
+    def _close(self) -> None:
+        self._trainee.close(self._ending.outcome)
 
     def _free_resources(self) -> None:
         self._resources.close()
@@ -212,10 +222,15 @@ class Driver:
 
 _LAST_TASKS = (
     Driver._land,
-    Driver._stop_members,
-    Driver._save_results,
+    Driver._stop,
+    Driver._finish,
     Driver._share_signal,
-    Driver._close_logs,
+    Driver._close,
     Driver._free_resources,
     Driver._restore_handlers,
 )
+
+
+def _checksum_of_shapes(round_: Round) -> int:
+    shapes = [(block.size, block.form.leaves) for block in round_.blocks]
+    return zlib.crc32(repr(shapes).encode()) >> 1  # It must fit a signed 32-bit integer.

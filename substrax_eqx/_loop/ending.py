@@ -1,15 +1,11 @@
 """How a `train` ended: all that went wrong, and what the caller and the loggers are told."""
 
 import logging
-import math
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from .._errors import DivergenceError, Interrupted, carrying
-from .._snapshot import StopReason
-from .engines import SKIP_LIMIT
-from .log import Outcome
-from .member import Member
+from .._progress.snapshot import StopReason
+from ..loggers import Outcome
 from .signals import Signals
 
 _TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell gives such a process.
@@ -19,18 +15,22 @@ _log = logging.getLogger("substrax_eqx")
 class Ending:
     """Collects the exceptions of one `train`, and chooses the one to raise.
 
+    Args:
+        signals: Those that came, and the exceptions that their handlers raised.
+        background_failure: Gives the exception of a save that failed, if one did.
+
     Attributes:
-        has_left_together: Whether the loop ran out, as it then has in every process.
         chosen: What `exception` last returned.
     """
 
-    def __init__(self, members: Sequence[Member], signals: Signals) -> None:
-        self.has_left_together = False
-        self._members = members
+    def __init__(
+        self, signals: Signals, background_failure: Callable[[], BaseException | None]
+    ) -> None:
+        self.chosen: BaseException | None = None
         self._signals = signals
+        self._background_failure = background_failure
         self._errors: list[BaseException] = []
         self._was_signalled_first = False
-        self.chosen: BaseException | None = None
 
     def add(self, error: BaseException) -> None:
         """Notes an exception, unless it is known."""
@@ -40,17 +40,14 @@ class Ending:
             self._errors.append(error)
 
     def stop_reason(self) -> StopReason:
-        """Why the members that were still training stop."""
+        """Why a run that was still training stops."""
         if self._is_interrupted():
             return "interrupted"
         return "error"
 
-    def failed_save(self) -> BaseException | None:
-        return next(filter(None, (member.saver.failure() for member in self._members)), None)
-
-    def outcome(self, member: Member) -> Outcome:
-        """What a member's loggers are told."""
-        if member.saver.failure() or member.progress.stop_reason in ("diverged", "error"):
+    def outcome(self, reason: StopReason | None) -> Outcome:
+        """What the loggers of a run are told, if it stopped for this reason."""
+        if self._background_failure() or reason in ("diverged", "error"):
             return "failed"
         if self._is_interrupted():
             return "interrupted"
@@ -58,30 +55,21 @@ class Ending:
             return "failed"
         return "finished"
 
-    def raise_unless_finished(self, may_diverge: bool) -> None:
+    def raise_unless_finished(self) -> None:
         """For a loop that ran out. A signal, or the last save, may still have spoilt its end."""
         if errors := self._all_errors():
             raise errors[-1]
         if self._signals.received:
             raise KeyboardInterrupt
-        if self._members[0].progress.stop_reason == "diverged" and not may_diverge:
-            raise _divergence(self._members[0])
 
     def exception(self) -> BaseException:
-        """The exception for the caller, with the last good run on it."""
-        member = self._culprit()
-        error = self._choose(member.progress.step)
-        if member.result is not None and error is not self.chosen:
-            carrying(error, run=member.run())
-            if isinstance(error, Exception) and not isinstance(error, DivergenceError):
-                step = member.progress.step
-                error.add_note(f"The last good run, at step {step}, is this exception's `.run`.")
-        self.chosen = error
-        return error
+        """The exception for the caller."""
+        self.chosen = self._choose()
+        return self.chosen
 
-    def _choose(self, step: int) -> BaseException:
+    def _choose(self) -> BaseException:
         """A failed save comes first, since a scheduler takes status 143 for a saved run."""
-        if failure := self.failed_save():
+        if failure := self._background_failure():
             return failure
         # What follows a signal is mostly its effect: it kills a loader's workers too.
         earlier = None
@@ -94,20 +82,12 @@ class Ending:
                 _log.error("Training had failed before SIGTERM came.", exc_info=earlier)
             return _caused(SystemExit(_TERMINATED), earlier)
         if self._is_interrupted():
-            message = f"Stopped at step {step}. The run is this exception's `.run`."
-            return _caused(Interrupted(message), earlier)
+            return _caused(KeyboardInterrupt(), earlier)
         first, *later = self._all_errors()
         if not later:
             return first
         later[-1].__context__ = later[-1].__context__ or first
         return later[-1]
-
-    def _culprit(self) -> Member:
-        """The first member that was cut short, or else the first."""
-        for member in self._members:
-            if member.progress.stop_reason in ("interrupted", "error"):
-                return member
-        return self._members[0]
 
     def _all_errors(self) -> list[BaseException]:
         held = [e for e in self._signals.errors if not any(e is known for known in self._errors)]
@@ -121,18 +101,4 @@ class Ending:
 
 def _caused(error: BaseException, cause: BaseException | None) -> BaseException:
     error.__cause__ = cause
-    return error
-
-
-def _divergence(member: Member) -> DivergenceError:
-    step, loss = member.progress.step + 1, member.refused_loss
-    what = f"The loss is {loss:.4g}"
-    if math.isfinite(loss):
-        what += ", but the gradient or the update is not finite"
-    if member.plan.settings.on_nonfinite == "skip":
-        advice = f"That makes {SKIP_LIMIT} skipped steps in a row."
-    else:
-        advice = "Lower the learning rate, clip the gradient, or pass on_nonfinite='skip'."
-    error = DivergenceError(f"{what} at step {step}. {advice} The last good run is `.run`.")
-    error.step = step
     return error

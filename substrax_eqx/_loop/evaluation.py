@@ -1,89 +1,155 @@
-"""Evaluation and prediction on the host: feed blocks, then combine the batches' results."""
+"""Evaluation and prediction on the host: send blocks, then combine the batches' results."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from .._core.errors import SetupError
 from .._data.batches import Block, Form
-from .._errors import SetupError
+from .._experiment.experiment import Experiment
+from .._experiment.hooks import defines
 from .._experiment.metrics import Concat
-from .._snapshot import Snapshot
-from .._step.catalogue import InferencePrograms, unweighted
-from .._step.inference import Control, predictions, statistics
+from .._progress.snapshot import Snapshot
+from .._step.inference import EVALUATION, PREDICTION, Control, Purpose, Statistics
+from .._step.programs import InferencePrograms, unweighted
+from .._step.state import Context, TrainState
 from .._step.task import Task
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluator:
-    task: Task
-    programs: InferencePrograms
-    snapshot: Snapshot
+class _Result(NamedTuple):
+    """What one call of a program gave: tables, of which the first `size` rows are batches."""
 
-    def evaluate(self, blocks: Iterable[Block]) -> dict[str, Any]:
-        forms, results = zip(*self._results(statistics, blocks), strict=True)
-        other = next((form for form in forms if form != forms[0]), None)
-        for result in results:
-            if other is not None and result.unweighted:
-                raise unweighted(forms[0], other, result.unweighted[0])
-            if result.kinds != results[0].kinds:
-                raise SetupError("metrics() must return the same metrics for every batch.")
+    form: Form
+    size: int
+    tables: PyTree
+
+    def on_host(self) -> "_Result":
+        tables = jax.tree.map(lambda table: np.asarray(table)[: self.size].copy(), self.tables)
+        return self._replace(tables=tables)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluator:
+    """All that a run needs in order to evaluate and predict, beside its state.
+
+    Attributes:
+        task: The experiment and the model, without their arrays.
+        context: The frozen weights and the Device fields.
+        programs: The compiled hooks.
+    """
+
+    task: Task
+    context: Context
+    programs: InferencePrograms
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.task.experiment
+
+    def evaluate(self, snapshot: Snapshot, blocks: Iterable[Block]) -> dict[str, Any]:
+        """The loss and the metrics over all batches, after `finalize_metrics`."""
+        results = list(self._results(EVALUATION, snapshot, blocks))
+        _check_alike(results)
+        statistics: list[Statistics] = [result.tables for result in results]
         metrics = {}
-        for i, (name, kind) in enumerate(results[0].kinds):
+        for i, (name, kind) in enumerate(statistics[0].kinds):
+            parts = zip(*(statistic.values[i] for statistic in statistics), strict=True)
             try:
-                value = kind.of_all(*map(list, zip(*(r.values[i] for r in results), strict=True)))
+                metrics[name] = _plain(kind.of_all(*map(list, parts)))
             except ValueError as error:
                 raise SetupError(f"The metric {name!r} differs between batches: {error}") from None
-            metrics[name] = _plain(value)
         # The loss is kept even where the hook returns only what it computed.
-        loss = {"loss": metrics["loss"]} if "loss" in metrics else {}
-        finalized = self.task.experiment.finalize_metrics(metrics)
+        loss = {name: value for name, value in metrics.items() if name == "loss"}
+        finalized = self.experiment.finalize_metrics(metrics)
         if not isinstance(finalized, Mapping):
             raise SetupError(f"finalize_metrics() must return a dict, not {finalized!r:.80}.")
         return loss | {name: _plain(value) for name, value in finalized.items()}
 
-    def predict(self, blocks: Iterable[Block]) -> PyTree:
+    def predict(self, snapshot: Snapshot, blocks: Iterable[Block]) -> PyTree:
+        """The outputs of `forward` for all batches, joined along their first axis."""
+
         def joined(*tables: np.ndarray) -> np.ndarray:
             try:
                 return Concat.of_all([t[:, None] if t.ndim == 1 else t for t in tables])
             except ValueError as error:
                 raise SetupError(f"forward()'s outputs differ between batches: {error}") from None
 
-        return jax.tree.map(joined, *(result for _, result in self._results(predictions, blocks)))
+        results = self._results(PREDICTION, snapshot, blocks)
+        return jax.tree.map(joined, *(result.tables for result in results))
+
+    def scalar_names(self, state: TrainState, block: Block) -> list[str] | None:
+        """Traces the hooks, and tells what `evaluate` will give, unless `finalize_metrics` does.
+
+        Raises:
+            SetupError: If one of the metrics is sure not to be a scalar.
+        """
+        weights = self.programs.weight_types(state)
+        statistics: Statistics = self.programs.for_block(EVALUATION, block, weights).results
+        if defines(self.experiment, "finalize_metrics"):
+            return None
+        for (name, kind), tables in zip(statistics.kinds, statistics.values, strict=True):
+            if kind is Concat or any(table.ndim > 1 for table in tables):
+                raise not_scalar(name)
+        return [name for name, _ in statistics.kinds]
+
+    def context_at(self, snapshot: Snapshot) -> Context:
+        """With the Device fields as that step applied them."""
+        return self.task.with_device_values(self.context, snapshot.progress.device_values)
 
     def _results(
-        self, of_batch: Callable[..., Any], blocks: Iterable[Block]
-    ) -> Iterator[tuple[Form, Any]]:
+        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block]
+    ) -> Iterator[_Result]:
         """Each call is read only after the next is launched, so the device does not wait."""
         waiting = None
-        for call in self._calls(of_batch, blocks):
+        for result in self._launched(purpose, snapshot, blocks):
             if waiting is not None:
-                yield _read(*waiting)
-            waiting = call
+                yield waiting.on_host()
+            waiting = result
         assert waiting is not None
-        yield _read(*waiting)
+        yield waiting.on_host()
 
-    def _calls(
-        self, of_batch: Callable[..., Any], blocks: Iterable[Block]
-    ) -> Iterator[tuple[Form, int, Any]]:
-        state, progress = self.programs.weights(self.snapshot.state), self.snapshot.progress
-        context, position = self.task.with_device_values(progress.device_values), 0
+    def _launched(
+        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block]
+    ) -> Iterator[_Result]:
+        weights = self.programs.weights(snapshot.state)
+        context = self.context_at(snapshot)
+        position = 0
         for block in blocks:
-            program = self.programs.for_block(of_batch, block, state)
-            length = min((len(x) for x in jax.tree.leaves(program.results)), default=block.size)
-            for start in range(0, block.size, length):
-                size = min(length, block.size - start)
-                control = np.array(Control(start, size, position, progress.step), np.int32)
-                yield block.form, size, program(state, context, list(block.tables), control)
+            program = self.programs.for_block(purpose, block, weights)
+            # Large outputs get short tables, so a block may take several calls.
+            rows = min((len(x) for x in jax.tree.leaves(program.results)), default=block.size)
+            for start in range(0, block.size, rows):
+                size = min(rows, block.size - start)
+                control = np.array(Control(start, size, position, snapshot.progress.step), np.int32)
+                tables = program(weights, context, list(block.tables), control)
+                yield _Result(block.form, size, tables)
             position += block.size
 
 
-def _read(form: Form, size: int, tables: PyTree) -> tuple[Form, PyTree]:
-    return form, jax.tree.map(lambda table: np.asarray(table)[:size].copy(), tables)
+def not_scalar(name: str) -> SetupError:
+    return SetupError(
+        f"The metric {name!r} is not a scalar, so validation cannot record it. "
+        "Reduce it in finalize_metrics(), or leave it out there."
+    )
+
+
+def _check_alike(results: list[_Result]) -> None:
+    """Batches of several shapes must give the same metrics, and a weight for each mean."""
+    first = results[0]
+    other_form = next((result.form for result in results if result.form != first.form), None)
+    for result in results:
+        if other_form is not None and result.tables.unweighted:
+            raise unweighted(first.form, other_form, result.tables.unweighted[0])
+        if result.tables.kinds != first.tables.kinds:
+            raise SetupError("metrics() must return the same metrics for every batch.")
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    """A Python number in place of an array without axes."""
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value

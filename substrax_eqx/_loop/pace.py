@@ -1,6 +1,6 @@
-"""How many steps go into one round of calls."""
+"""How many steps go into one round."""
 
-from .._plan.plan import Plan
+from .._data.sources import BatchSource
 
 # On CPU each call maps its scratch memory anew, which can cost half a step, so calls are long.
 _ROUND_SECONDS = 0.8
@@ -9,31 +9,61 @@ _STAGING_SECONDS = 0.02
 # Where pauses are far apart, a round may be this share of the way, which evens out a bursty loader.
 _SHARE_OF_INTERVAL = 1 / 32
 _ROUND_BYTES = 16 << 20
+_SHARE_SPENT_WAITING = 0.1  # Below it, the device was probably done before the host asked.
+_INSTANT = 1e-9  # Stands in for a time of zero.
 
 
 class Pace:
-    """Long enough to hide the host's work; short enough for Ctrl-C, progress and memory."""
+    """Keeps rounds long enough to hide the host's work, and short enough for Ctrl-C and memory.
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._share = _SHARE_OF_INTERVAL * plan.horizon.pause_after(0)
+    Args:
+        source: Its batches take memory while they are staged.
+        accum: Batches in a step.
+        interval: The steps from one pause to the next.
+        most_steps: What the schedules' tables hold.
+        fixed_steps: The user's own choice, if there is one.
+
+    Attributes:
+        step_seconds: How long a step takes, at most.
+        can_drop_rounds: Whether the batches of a round that is not run can be read again.
+    """
+
+    def __init__(
+        self,
+        source: BatchSource,
+        *,
+        accum: int,
+        interval: int,
+        most_steps: int,
+        fixed_steps: int | None,
+    ) -> None:
         self.step_seconds = _ROUND_SECONDS
-        self._staging_seconds = 0.0
+        self.can_drop_rounds = source.rewinds
+        self._source = source
+        self._accum = accum
+        self._interval = interval
+        self._most_steps = most_steps
+        self._fixed_steps = fixed_steps
+        self._staging_seconds = _INSTANT  # For one step.
 
     def steps(self) -> int:
-        plan = self._plan
-        adaptive = min(
-            _ROUND_SECONDS / max(self.step_seconds, self._staging_seconds, 1e-9),
-            max(self._share, _STAGING_SECONDS / max(self._staging_seconds, 1e-9)),
-            _ROUND_BYTES / max(plan.feed.staged_bytes * plan.horizon.accum, 1),
+        """The length of the next round."""
+        if self._fixed_steps is not None:
+            return min(self._fixed_steps, self._most_steps)
+        by_time = _ROUND_SECONDS / max(self.step_seconds, self._staging_seconds)
+        by_staging = max(
+            _SHARE_OF_INTERVAL * self._interval, _STAGING_SECONDS / self._staging_seconds
         )
-        return min(plan.settings.steps_per_call or max(1, int(adaptive)), plan.training.table_steps)
+        by_memory = _ROUND_BYTES / max(self._source.staged_bytes * self._accum, 1)
+        return max(1, int(min(by_time, by_staging, by_memory, self._most_steps)))
 
-    def staged(self, steps: int, seconds: float) -> None:
+    def note_staging(self, steps: int, seconds: float) -> None:
         if steps:
-            self._staging_seconds = seconds / steps
+            self._staging_seconds = max(seconds / steps, _INSTANT)
 
-    def ran(self, steps: int, seconds: float, waited: float) -> None:
+    def note_round(self, steps: int, seconds: float, waited: float) -> None:
         """Unless the host had to wait, the device finished earlier, at a time unknown."""
-        at_most = seconds / steps
-        self.step_seconds = at_most if waited > seconds / 10 else min(self.step_seconds, at_most)
+        if waited > seconds * _SHARE_SPENT_WAITING:
+            self.step_seconds = seconds / steps
+        else:
+            self.step_seconds = min(self.step_seconds, seconds / steps)

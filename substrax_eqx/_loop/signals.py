@@ -65,7 +65,8 @@ class Signals:
         errors: What the program's own handlers raised, and has been held back.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_sigterm: bool) -> None:
+        self._takes_sigterm = takes_sigterm
         self.received = 0
         self.errors: list[BaseException] = []
         self.policy = PROTECTED
@@ -76,15 +77,15 @@ class Signals:
         self._watcher: threading.Thread | None = None
         self._is_over = False
 
-    def install(self, *, sigterm: bool) -> None:
-        """Takes Ctrl-C, and with `sigterm` SIGTERM, and goes in front of every other handler."""
+    def install(self) -> None:
+        """Takes Ctrl-C, and SIGTERM if asked to, and goes in front of every other handler."""
         if threading.current_thread() is not threading.main_thread():
             return  # Handlers run only in the main thread, so none can raise in this one.
         _spare_forked_children()
         # A handler that the program installed for Ctrl-C is left to decide for itself.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._stand_in(signal.SIGINT, self._note)
-        if sigterm:
+        if self._takes_sigterm:
             self._stand_in(signal.SIGTERM, self._note)
         self._cover(signal.valid_signals())
 

@@ -1,102 +1,90 @@
-"""Preparing a round of steps, and agreeing on it with the other processes."""
+"""Preparing a round: calling the schedules and reading the loader."""
 
-import time
-import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Mapping
 
-from .._data.feeds import Feed, Taken
-from .._data.stream import Bookmark
-from .._errors import SetupError
-from .._placement import failed_elsewhere
-from .._plan.plan import Plan
-from .._store.saver import Due
-from .engines import Round
-from .member import Member
-from .pace import Pace
-from .signals import LOADER, PATIENCE_SECONDS, SCHEDULES, Signals
+import numpy as np
+
+from .._data.sources import BatchSource, Taken
+from .._progress.snapshot import Progress
+from .._schedules.scheduler import ScheduledValues, Scheduler
+from .observer import NEVER
+from .rounds import Round
+from .signals import SCHEDULES, USER_CODE, Signals
 
 
-class Staged(NamedTuple):
-    """A round for each member that is still training."""
-
-    rounds: dict[Member, Round]
-    steps: int
-    error: BaseException | None  # To raise once those steps are done.
-    signal: int = 0  # Likewise, to obey.
-
-
+@dataclasses.dataclass(frozen=True)
 class Stager:
-    """Calls the schedules and reads the loaders, one round ahead of the device."""
+    """Stages one run's rounds. An error goes into the round, so that all processes hear of it.
 
-    def __init__(self, plan: Plan, signals: Signals) -> None:
-        self._plan, self._signals = plan, signals
-        self.pace = Pace(plan)
-        self._round_steps = self.pace.steps()
+    Attributes:
+        source: The batches.
+        scheduler: The scheduled values.
+        accum: Batches in a step.
+        signals: They may cut a slow loader or schedule short.
+        steady_from: The step from which only schedules change the objective, or `NEVER`.
+    """
 
-    def stage(
-        self, members: Sequence[Member], done: int, most: int, previous: Staged | None = None
-    ) -> Staged:
-        """Calls the schedules and reads the data for at most `most` steps after `done`."""
-        started, accum = time.perf_counter(), self._plan.horizon.accum
-        steps = 0 if self._signals.pending() else min(self._round_steps, most)
-        values, error = {}, None
-        for member in members:
-            stalls = member.progress.standing.stalls
-            with self._signals.under(SCHEDULES):
-                steps, values[member], failure = member.scheduler.values(done, steps, stalls)
-            error = failure or error
+    source: BatchSource
+    scheduler: Scheduler
+    accum: int
+    signals: Signals
+    steady_from: int
 
-        rounds: dict[Member, Round] = {}
-        taken: dict[Feed, Taken] = {}  # The members of a sweep may share one.
-        for member in members:
-            if (feed := member.plan.feed) not in taken:
-                mark = (previous.rounds[member] if previous else member.progress).bookmark
-                taken[feed] = self._take(feed, mark, done, steps)
-            data = taken[feed]
-            steps, error = sum(block.size for block in data.blocks) // accum, data.error or error
-            tables = member.scheduler.tables(values[member])
-            rounds[member] = Round(steps, data.blocks, values[member], tables, data.bookmark)
-        self.pace.staged(steps, time.perf_counter() - started)
-        return Staged(rounds, steps, error)
+    def stage(self, progress: Progress, steps: int, previous: Round | None) -> Round:
+        """At most `steps` steps: those after `progress`, or after `previous` if that is running."""
+        values = self.values(progress, steps, previous)
+        return self.joined(
+            values, self.batches(progress, values.steps, previous), progress, previous
+        )
 
-    def _take(self, feed: Feed, mark: Bookmark | None, done: int, steps: int) -> Taken:
-        """An error is returned, not raised, so that the other processes hear of it in `agree`."""
-        accum = self._plan.horizon.accum
-        if self._signals.errors:  # One that was held back must not wait for a stalled loader.
+    def values(self, progress: Progress, steps: int, previous: Round | None) -> ScheduledValues:
+        with self.signals.under(SCHEDULES):
+            return self.scheduler.values(_done(progress, previous), steps, progress.standing.stalls)
+
+    def batches(self, progress: Progress, steps: int, previous: Round | None) -> Taken:
+        bookmark = (previous or progress).bookmark
+        position = _done(progress, previous) * self.accum
+        if self.signals.errors:  # One that was held back must not wait for a stalled loader.
             steps = 0
         try:
-            with self._signals.under(LOADER):
-                return feed.take(mark, done * accum, steps, accum, self._signals.pending)
+            with self.signals.under(USER_CODE):
+                return self.source.take(bookmark, position, steps, self.accum, self.signals.pending)
         except BaseException as error:
-            return Taken([], mark, error)
+            return Taken([], bookmark, error)
 
-    def agree(self, members: Sequence[Member], staged: Staged) -> tuple[Staged, list[Due]]:
-        """The round as every process will run it, and what each member saves before that."""
-        placement, signal = self._plan.task.placement, self._signals.received
-        is_slow = staged.steps * self.pace.step_seconds > PATIENCE_SECONDS
-        steps = staged.steps
-        if self._signals.pending() and is_slow and self._plan.feed.rewinds:
-            steps = 0
-        due = [member.saver.due() for member in members]
-        errors = [staged.error, *self._signals.errors, *(m.saver.failure() for m in members)]
-        error = next((error for error in errors if error is not None), None)
-        shapes = _shapes(staged) if placement.spans_processes else 0
-
-        everyone = placement.gather(
-            [steps, self.pace.steps(), signal, error is not None, due[0], shapes]
+    def joined(
+        self, values: ScheduledValues, taken: Taken, progress: Progress, previous: Round | None
+    ) -> Round:
+        """The round of these values and batches. There may be batches for fewer steps."""
+        return Round(
+            steps=sum(block.size for block in taken.blocks) // self.accum,
+            blocks=taken.blocks,
+            values=values,
+            schedules=self.scheduler.tables(values),
+            bookmark=taken.bookmark,
+            reuse_from=self._reuse_from(values, progress, previous),
+            error=taken.error or values.error,
         )
-        steps, pace, signals, failed, first_due, shapes = everyone.T
-        if failed.any():
-            error = error or failed_elsewhere(failed)
-        elif len(set(shapes)) > 1 and not signals.any():
-            raise SetupError("The processes' loaders must yield batches of the same shapes.")
-        self._round_steps, due[0] = int(pace.min()), Due(first_due.max())
-        agreed = int(steps.min())
-        rounds = {member: r.shortened(agreed) for member, r in staged.rounds.items()}
-        return Staged(rounds, agreed, error, int(signals.max())), due
+
+    def _reuse_from(
+        self, values: ScheduledValues, progress: Progress, previous: Round | None
+    ) -> int:
+        """The program compares each step's Device values with the last, but not the first's."""
+        if self.steady_from == NEVER or not values.steps:
+            return self.steady_from
+        before: Mapping[str, np.ndarray] = progress.device_values
+        if previous is not None:
+            before = self.scheduler.device_values(previous.values, previous.steps)
+        for name, first in self.scheduler.device_values(values, 1).items():
+            if not np.array_equal(first, before.get(name, np.nan)):
+                second_step = _done(progress, previous) + 2
+                return max(self.steady_from, second_step)
+        return self.steady_from
 
 
-def _shapes(staged: Staged) -> int:
-    blocks = next(iter(staged.rounds.values())).blocks
-    return zlib.crc32(repr([(block.size, block.form.leaves) for block in blocks]).encode()) >> 1
+def _done(progress: Progress, previous: Round | None) -> int:
+    """The steps that come before the round being staged."""
+    if previous is None:
+        return progress.step
+    return progress.step + previous.steps

@@ -5,11 +5,12 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
-from .._arrays import Skeleton
-from ..optim._leaves import only, widened
+from .._compile.zeros import ZeroAnalysis
+from .._core.arrays import Skeleton
+from .._core.trees import only, widened
+from ..optim._description import OptimizerDescription
 from .rule import MicroBatch, Proposal, Stages, StepRule
 from .state import Context, TrainState
-from .zeros import ZeroAnalysis
 
 
 class Automatic(StepRule):
@@ -22,7 +23,9 @@ class Automatic(StepRule):
         traced = propose.trace(state, context, micro_batch)
         is_zero = jax.tree.structure(traced.out_info).unflatten(ZeroAnalysis(traced.jaxpr).results)
         buffers = {i for i, flag in enumerate(is_zero.gradients) if flag}
-        return Stages(propose, functools.partial(self._apply, self._sparing(buffers)), buffers)
+        return Stages(
+            propose, functools.partial(self._apply, self.optimizers.sparing(buffers)), buffers
+        )
 
     def propose(self, state: TrainState, context: Context, micro_batch: MicroBatch) -> Proposal:
         """Traced: the loss on one micro-batch, and its gradient."""
@@ -34,13 +37,10 @@ class Automatic(StepRule):
         self, optimizers: Skeleton, proposal: Proposal, squared_norm: Float[Array, ""]
     ) -> TrainState:
         state = proposal.state
-        optimizer = optimizers.fill(state.optimizer)
+        optimizer = OptimizerDescription(optimizers.fill(state.optimizer))
         empty = self.task.model.fill([None] * len(self.task.model.holes))
-        positions = optimizer.blueprint.trained
+        positions = optimizer.trained
         params = only(empty, dict(zip(positions, state.params, strict=True)))
         gradients = only(empty, dict(zip(positions, proposal.gradients, strict=True)))
-        extra = {"value": proposal.loss}
-        if optimizer.blueprint.recipe:  # Its clip need not take the norm again.
-            extra["squared_norm"] = squared_norm
-        params, optimizer = optimizer.update(params, gradients, **extra)
-        return state._replace(params=jax.tree.leaves(params), optimizer=jax.tree.leaves(optimizer))
+        params, stepped = optimizer.update(params, gradients, proposal.loss, squared_norm)
+        return state._replace(params=jax.tree.leaves(params), optimizer=jax.tree.leaves(stepped))

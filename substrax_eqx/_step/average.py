@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arrays import Skeleton
-from ..optim._leaves import widened
+from .._core.arrays import Skeleton
+from .._core.trees import widened
 from .finite import is_inexact
 from .state import TrainState
 
@@ -58,9 +58,12 @@ class MovingAverage:
 
     def started(self, state: TrainState, weight: Float[Array, ""]) -> TrainState:
         """The state with an average that holds its present arrays, at this total weight."""
+        layer_state = state.layer_state
+        if not any(isinstance(array, jax.ShapeDtypeStruct) for array in layer_state):
+            layer_state = self._converted(layer_state, to_stored=False)
         return state._replace(
             ema=_floats(state.params),
-            ema_layer_state=_floats(self._converted(state.layer_state, to_stored=False)),
+            ema_layer_state=_floats(layer_state),
             ema_weight=[weight],
         )
 

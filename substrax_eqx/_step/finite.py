@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..optim._leaves import widened
-from ..optim._transformation import squared_norm
+from .._core.trees import squared_norm, widened
 
 _JOINED_ENTRIES = 4096
 

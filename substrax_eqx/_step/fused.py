@@ -11,7 +11,8 @@ from jaxtyping import Array, Int32
 
 from .._data.batches import read_batch
 from .guard import run_block
-from .inputs import Carry, Control, Records, Schedules
+from .inputs import Carry, Control, Schedules
+from .records import Records
 from .state import Context
 from .stepper import Stepper, StepShape
 
@@ -32,8 +33,7 @@ def fused_step(
     names = shape.rule.task.model.names
     records = Records(
         end.table,
-        losses=stepper.losses,
-        rates=stepper.rates,
+        layout=stepper.layout,
         is_weighted=stepper.proposal_types.weight is not None or shape.form.rows is not None,
         buffers=tuple(names[i] for i in sorted(stepper.stages.buffers)),
     )

@@ -18,15 +18,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Int32
 
-from .._arrays import total_bytes
-from ..optim._state import line_search_notes
-from .control_flow import opened
+from .._compile.control_flow import opened
+from .._compile.jaxprs import calls_host, equations
+from .._compile.lineage import Change, Lineage
+from .._core.arrays import total_bytes
 from .finite import all_of, all_stay_finite, is_inexact
 from .inputs import Carry
-from .jaxprs import calls_host, equations
-from .lineage import Change, Lineage
+from .records import Table
 from .state import TrainState
 from .stepper import Stepper
 
@@ -43,13 +43,13 @@ class Position(NamedTuple):
 
     i: Int32[Array, ""]  # The next micro-batch of the block.
     carry: Carry
-    table: Float[Array, "capacity columns"]
+    table: Table
 
 
 def run_block(stepper: Stepper, carry: Carry) -> Position:
     """Traced: all steps of the block, under the guard that suits the program."""
     leaves = _Leaves.of(stepper, carry.state)
-    start = Position(jnp.int32(0), carry, stepper.empty_table())
+    start = Position(jnp.int32(0), carry, stepper.layout.empty(stepper.shape.capacity))
     is_large = stepper.shape.rule.has_gradients and total_bytes(carry.state) > COPIED_BYTES
     # Under `vmap` a pass that fails for one run would be run again for all.
     must_run_once = stepper.shape.is_stacked or calls_host(equations(opened(stepper.program)))
@@ -77,7 +77,7 @@ class _Leaves:
     @classmethod
     def of(cls, stepper: Stepper, state: TrainState) -> "_Leaves":
         arrays, structure = jax.tree.flatten(state)
-        numbered: TrainState = structure.unflatten(range(len(arrays)))
+        numbered = structure.unflatten(range(len(arrays)))
         shape = stepper.shape
         lineage = Lineage()
         changes = [lineage.change(opened(stepper.program), i) for i in range(len(arrays))]
@@ -96,8 +96,8 @@ class _Leaves:
         replaced = sorted(changed - set(journaled))
 
         # A schedule may switch a clip off with infinity, and a line search notes failed trials so.
-        notes = line_search_notes(shape.rule.optimizers.fill(numbered.optimizer))
-        exempt = scheduled | set(notes)
+        optimizers = shape.rule.optimizers.described(numbered.optimizer).values()
+        exempt = scheduled.union(*(optimizer.line_search_notes for optimizer in optimizers))
         checked = [i for i in replaced if is_inexact(arrays[i]) and i not in exempt]
         # The average is finite wherever the arrays that it averages are.
         averaged = {*numbered.ema, *numbered.ema_layer_state, *numbered.ema_weight}
@@ -149,7 +149,7 @@ def check_each_step(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
             arrays[i] = attempt.journals[i].undone(array, unless=is_applied)
         streak = jnp.where(is_applied, 0, streak + is_due.astype(jnp.int32))
         carry = Carry(_with_leaves(before, arrays), streak, attempt.pending)
-        return Position(attempt.end, carry, stepper.with_outcome(attempt, is_applied, trial))
+        return Position(attempt.end, carry, stepper.with_outcome(attempt, streak, trial))
 
     return lax.while_loop(lambda position: position.i < stepper.control.size, one_step, start)
 
@@ -174,7 +174,7 @@ def check_each_pass(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
         looks_fine = attempt.is_finite & _stays_finite(state, before, leaves.fleeting)
         looks_fine |= ~attempt.is_complete
         carry = Carry(state, jnp.where(attempt.is_complete, 0, streak), attempt.pending)
-        table = stepper.with_outcome(attempt, looks_fine, state)
+        table = stepper.with_outcome(attempt, carry.streak, state)
         return Position(attempt.end, carry, table), looks_fine
 
     def one_pass(outer: tuple[Position, Array]) -> tuple[Position, Array]:
@@ -194,7 +194,7 @@ def check_each_pass(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
         position = Position(
             i=jnp.where(is_fine | is_refused, last.i, first.i),
             carry=carry._replace(state=kept),
-            table=stepper.with_verdict(last.table, last.i, is_fine),
+            table=stepper.layout.with_outcome(last.table, last.i - 1, carry.streak, rates={}),
         )
         # A step that looked wrong is the last of its pass. Otherwise any of them may be at fault.
         after_failure = jnp.where(looks_fine, 1, jnp.maximum(steps - 1, 1))

@@ -8,11 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32, PyTree
+from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 
-from .._arrays import total_bytes
+from .._core.arrays import total_bytes
+from .._core.errors import SetupError
 from .._data.batches import Form, capacity_for, read_batch, row_of
-from .._errors import SetupError
 from .._experiment.hooks import call_hook, defines, keywords_of
 from .._experiment.metrics import BatchMean, Mean, Metric
 from .inputs import EVALUATION_KEYS, keys_from
@@ -27,6 +27,14 @@ Call: TypeAlias = Callable[[str], Any]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Statistics:
+    """What evaluation measures on a batch.
+
+    Attributes:
+        values: The statistics of each metric.
+        kinds: Each metric's name, and the class that combines its statistics over batches.
+        unweighted: The means whose weight in this batch is unknown.
+    """
+
     values: list[tuple[Array, ...]]
     kinds: tuple[tuple[str, type[Metric]], ...] = dataclasses.field(metadata={"static": True})
     unweighted: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -78,62 +86,86 @@ def predictions(task: Task, call: Call, rows: int | None) -> PyTree:
     return outputs
 
 
+class Purpose(NamedTuple):
+    """What an inference program is for.
+
+    Attributes:
+        name: As a user is told of it.
+        hooks: Those that it may call.
+        of_batch: Its results for one batch, given that batch's rows if it has such a number.
+    """
+
+    name: str
+    hooks: tuple[str, ...]
+    of_batch: Callable[[Task, Call, int | None], PyTree]
+
+
+EVALUATION = Purpose("evaluation", ("loss", "metrics"), statistics)
+PREDICTION = Purpose("prediction", ("forward",), predictions)
+
+
 class Control(NamedTuple):
-    start: Any  # Within the block.
-    size: Any
-    position: Any  # Batches before the block.
-    step: Any
+    """The integers that steer one call. They cross to the device as one array."""
+
+    start: ArrayLike  # Within the block.
+    size: ArrayLike
+    position: ArrayLike  # Batches before the block.
+    step: ArrayLike
 
 
-def infer(task: Task, state: Weights, context: Context, batch: PyTree, key: Any, step: Any) -> Call:
-    model = task.model.fill([*state.params, *context.frozen])
+def infer(
+    task: Task,
+    weights: Weights,
+    context: Context,
+    batch: PyTree,
+    key: PRNGKeyArray | None,
+    step: ArrayLike,
+) -> Call:
+    """Traced: a way to call the hooks on this batch, with the model in inference mode."""
+    model = task.model.fill([*weights.params, *context.frozen])
     model = task.for_hooks(eqx.nn.inference_mode(model))
-    experiment, batch = task.fields.traced(context.device), task.for_hooks(batch)
+    experiment = task.fields.traced(context.device)
+    batch = task.for_hooks(batch)
 
     def call(hook: str) -> Any:
-        layer_state = task.layer_state.fill(state.layer_state)
+        layer_state = task.layer_state.fill(weights.layer_state)
         available = {"key": key, "state": layer_state, "step": step, "training": False}
         return call_hook(experiment, hook, model, batch, **available)
 
     return call
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FusedInference:
-    """Returns tables with a row per batch, as many rows as suit the size of the results."""
+def fused_inference(
+    task: Task,
+    purpose: Purpose,
+    form: Form,
+    weights: Weights,
+    context: Context,
+    tables: Sequence[Array],
+    packed_control: Int32[Array, " fields"],
+) -> PyTree:
+    """Traced: tables with a row for each batch, as many rows as suit the size of the results."""
+    control = Control(*packed_control)
+    capacity = len(tables[0])
+    keys = None
+    if any("key" in keywords_of(task.experiment, hook) for hook in purpose.hooks):
+        keys = keys_from(context, EVALUATION_KEYS, control.position, capacity)
 
-    task: Task
-    of_batch: Callable[[Task, Call, int | None], PyTree]
-    form: Form
+    @task.around_hooks
+    def results(*inputs: PyTree) -> PyTree:
+        return purpose.of_batch(task, infer(task, *inputs), form.rows)
 
-    def __call__(
-        self,
-        state: Weights,
-        context: Context,
-        tables: Sequence[Array],
-        packed_control: Int32[Array, " 4"],
-    ) -> PyTree:
-        control, capacity = Control(*packed_control), len(tables[0])
-        hooks = ("forward",) if self.of_batch is predictions else ("loss", "metrics")
-        keys = None
-        if any("key" in keywords_of(self.task.experiment, hook) for hook in hooks):
-            keys = keys_from(context, EVALUATION_KEYS, control.position, capacity)
+    def inputs(i: ArrayLike) -> tuple[PyTree, ...]:
+        key = None if keys is None else row_of(keys, i)
+        return weights, context, read_batch(form, tables, (), i), key, control.step
 
-        @self.task.around_hooks
-        def results(*inputs: Any) -> PyTree:
-            return self.of_batch(self.task, infer(self.task, *inputs), self.form.rows)
+    def record(i: Array, recorded: PyTree) -> PyTree:
+        def put(table: Array, row: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(table, row, i, 0)
 
-        def inputs(i: Array) -> tuple[Any, ...]:
-            key = None if keys is None else row_of(keys, i)
-            return state, context, read_batch(self.form, tables, (), i), key, control.step
+        return jax.tree.map(put, recorded, results(*inputs(control.start + i)))
 
-        def record(i: Array, out: PyTree) -> PyTree:
-            def put(table: Array, row: Array) -> Array:
-                return lax.dynamic_update_index_in_dim(table, row, i, 0)
-
-            return jax.tree.map(put, out, results(*inputs(control.start + i)))
-
-        shapes = results.eval_shape(*inputs(control.start))
-        length = min(capacity, capacity_for(total_bytes(shapes)))
-        empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
-        return lax.fori_loop(jnp.int32(0), control.size, record, empty)
+    shapes = jax.eval_shape(results, *inputs(control.start))
+    length = min(capacity, capacity_for(total_bytes(shapes)))
+    empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
+    return lax.fori_loop(jnp.int32(0), control.size, record, empty)

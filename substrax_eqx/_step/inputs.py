@@ -1,11 +1,11 @@
 """What a call of the fused step takes and gives, beside the state and the batches."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32, PRNGKeyArray
 
 from .accumulation import Pending
@@ -26,9 +26,9 @@ class Carry(NamedTuple):
 class Schedules(NamedTuple):
     """For each slot a table with one row per step, and whether it is in use."""
 
-    tables: list[Array]
+    tables: list[Array | np.ndarray]
     varies: Bool[Array, " slots"]
-    ema_rate: Float[Array, ""]
+    ema_rates: Float[Array | np.ndarray, " steps"]  # 1 less the decay of the moving average.
 
 
 class Control(NamedTuple):
@@ -39,18 +39,6 @@ class Control(NamedTuple):
     first_step: ArrayLike  # The step of the schedules' first row.
     streak_limit: ArrayLike  # At this streak, no further step is applied.
     reuse_from: ArrayLike  # From this step on, nothing but the schedules changes the objective.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Records:
-    """A row per micro-batch: weight, the losses, then for a whole step `applied` and the rates."""
-
-    table: Float[Array, "capacity columns"]
-    losses: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    rates: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    is_weighted: bool = dataclasses.field(metadata={"static": True})
-    buffers: tuple[str, ...] = dataclasses.field(metadata={"static": True})
 
 
 def keys_from(context: Context, purpose: int, first: ArrayLike, count: int) -> PRNGKeyArray:

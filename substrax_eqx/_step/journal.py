@@ -15,9 +15,9 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array, ArrayLike, Bool
 
-from .control_flow import called_program, loop_of, opened, type_of
+from .._compile.control_flow import called_program, loop_of, opened, type_of
+from .._compile.lineage import PARTIAL_WRITES, Lineage, Link
 from .finite import stays_finite
-from .lineage import PARTIAL_WRITES, Lineage, Link
 
 
 class _Region(NamedTuple):

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable
 
 import jax
-import optax
 from jaxtyping import Array, PyTree
 
-from .._arrays import Skeleton
+from .._compile.zeros import ZeroAnalysis
+from .._core.arrays import Skeleton
 from ..optim import update_with_line_search
-from ..optim._state import has_line_search, nodes
+from ..optim._description import OptimizerDescription
 from .rule import MicroBatch, Proposal, Stages, StepRule, already_applied
 from .state import Context, TrainState
-from .zeros import ZeroAnalysis
 
 
 class LineSearch(StepRule):
@@ -25,7 +24,7 @@ class LineSearch(StepRule):
         gradient = jax.make_jaxpr(jax.grad(lambda *inputs: loss(*inputs)[0]))
         is_zero = ZeroAnalysis(gradient(state.params, state, context, micro_batch)).results
         buffers = {i for i, flag in enumerate(is_zero) if flag}
-        propose = functools.partial(self._propose, loss, self._sparing(buffers))
+        propose = functools.partial(self._propose, loss, self.optimizers.sparing(buffers))
         return Stages(self.task.around_hooks(propose), already_applied, buffers)
 
     def _propose(
@@ -40,7 +39,9 @@ class LineSearch(StepRule):
             return self.task.model.take(model)[: len(state.params)]
 
         optimizer = optimizers.fill(state.optimizer)
-        is_stale = micro_batch.objective_changed | _moves_after_search(optimizer.opt_state)
+        is_stale = (
+            micro_batch.objective_changed | OptimizerDescription(optimizer).moves_after_search
+        )
         model, optimizer, value = update_with_line_search(
             self.task.model.fill([*state.params, *context.frozen]),
             optimizer,
@@ -53,12 +54,3 @@ class LineSearch(StepRule):
             params=params_of(model), optimizer=jax.tree.leaves(optimizer)
         )
         return proposal._replace(state=moved, loss=value, weight=None)
-
-
-def _moves_after_search(state: optax.OptState) -> bool:
-    """Whether a chain goes on after a line search, which makes its stored gradient stale."""
-    for _, node in nodes(state, tuple):
-        is_chain = type(node) is tuple  # Any other state is a named tuple.
-        if (is_chain and has_line_search(node[:-1])) or _moves_after_search(list(node)):
-            return True
-    return False

@@ -1,54 +1,45 @@
 """The step that the user writes, as `train_step`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import optax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, PyTree
 
-from .._arrays import Skeleton
-from .._errors import SetupError
+from .._compile.zeros import ZeroAnalysis
+from .._core.arrays import Skeleton
+from .._core.errors import SetupError
+from .._core.trees import pick, replaced
 from .._experiment.results import Loss, Step
-from ..optim._leaves import pick, replaced
+from ..optim import Optimizer
+from ..optim._description import OptimizerDescription
+from .optimizers import Owner
 from .outputs import checked_loss, same_leaves
-from .rule import MicroBatch, Owner, Proposal, Stages, StepRule, already_applied
+from .rule import MicroBatch, Proposal, Stages, StepRule, already_applied
 from .state import Context, TrainState
-from .zeros import ZeroAnalysis
 
 
 class Manual(StepRule):
     """Calls `train_step`, which takes its own gradients and makes its own updates."""
 
     hook = "train_step"
+    trains_all_params = False
 
     def stages(self, state: TrainState, context: Context, micro_batch: MicroBatch) -> Stages:
         # The gradients are inside the hook, so each optimizer names those that it is given.
-        naming = self._wrapped(self._naming_gradients)
+        naming = self.optimizers.changed(self._naming_gradients)
         propose = self.task.around_hooks(functools.partial(self._propose, naming))
         zeros = ZeroAnalysis(propose.trace(state, context, micro_batch).jaxpr).names
         buffers = {i for i in range(len(state.params)) if _gradient_name(i) in zeros}
         if buffers:
             propose = self.task.around_hooks(
-                functools.partial(self._propose, self._sparing(buffers))
+                functools.partial(self._propose, self.optimizers.sparing(buffers))
             )
         return Stages(propose, already_applied, buffers)
 
-    def _naming_gradients(
-        self, owner: Owner, transformation: optax.GradientTransformationExtraArgs
-    ) -> optax.GradientTransformationExtraArgs:
-        places = self.trained[owner]
-
-        def update(
-            gradients: PyTree, state: optax.OptState, params: PyTree = None, **extra: object
-        ) -> tuple[PyTree, optax.OptState]:
-            named = {
-                i: checkpoint_name(gradient, _gradient_name(places[i]))
-                for i, gradient in pick(gradients, places).items()
-            }
-            return transformation.update(replaced(gradients, named), state, params, **extra)
-
-        return optax.GradientTransformationExtraArgs(transformation.init, update)
+    def _naming_gradients(self, owner: Owner, optimizer: OptimizerDescription) -> Optimizer:
+        return optimizer.wrapped(functools.partial(_naming, self.optimizers.places[owner]))
 
     def _propose(
         self, optimizers: Skeleton, state: TrainState, context: Context, micro_batch: MicroBatch
@@ -73,6 +64,21 @@ class Manual(StepRule):
                 "given. Optimizer.update changes nothing in place: return both of its results."
             )
         return self._proposal(loss, state._replace(params=params, optimizer=stepped))
+
+
+def _naming(
+    places: Mapping[int, int], inner: optax.GradientTransformationExtraArgs
+) -> optax.GradientTransformationExtraArgs:
+    def update(
+        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, optax.OptState]:
+        named = {
+            i: checkpoint_name(gradient, _gradient_name(places[i]))
+            for i, gradient in pick(updates, places).items()
+        }
+        return inner.update(replaced(updates, named), state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def _gradient_name(position: int) -> str:

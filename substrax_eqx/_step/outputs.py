@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._arrays import Skeleton
-from .._errors import SetupError
+from .._core.arrays import Skeleton
+from .._core.errors import SetupError
+from .._core.trees import is_none, widened
 from .._experiment.results import Loss
-from ..optim._leaves import is_none, widened
 from .task import Task
 
 

@@ -1,265 +1,237 @@
-"""A program: a function of arrays that is traced at setup and compiled when first called.
+"""A run's programs: one for each form of batch that it meets."""
 
-Executables are looked up by their lowered text, never by the Python objects that led to it. So
-fresh lambdas and new input values reuse one, and any edit that changes the computation does not.
-"""
-
-import contextlib
 import functools
-import hashlib
-import logging
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
-from jax.extend import core
-from jaxtyping import PyTree
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
 
-from .._arrays import total_bytes
-from .._errors import SetupError, differences
-from .._placement import Placement
-from .executables import Executable, ExecutableCache
-from .freshness import trace_afresh
-from .jaxprs import calls_host, constants, equations, used_inputs
-from .options import arithmetic, default_options
+from .._compile.program import Origin, Program
+from .._core.arrays import abstract, zeros_like_type
+from .._core.errors import SetupError, warn
+from .._core.trees import widened
+from .._data.batches import Block, Form
+from .._experiment.describe import graph_constants
+from .accumulation import Pending
+from .fused import fused_step
+from .inference import Control as InferenceControl
+from .inference import Purpose, fused_inference
+from .inputs import Carry, Control, Schedules
+from .optimizers import Optimizers
+from .records import Records
+from .rule import StepRule
+from .state import Slot, TrainState, Weights
+from .stepper import StepShape
+from .task import Task
 
-__all__ = [
-    "DONATED_BYTES",
-    "Origin",
-    "Program",
-    "abstract",
-    "calls_host",
-    "compile_listeners",
-    "equations",
-]
-
-DONATED_BYTES = 1 << 19
-"""A state up to this size is cheaper to copy inside the program than to protect outside it."""
-
-compile_listeners: list[Callable[[str], None]] = []
-"""Each is told why, whenever a program compiles."""
-
-_COMPILER_FLAG = re.compile("optimization|memory_fitting")  # JAX's, which the text leaves out.
-_SYMBOL = re.compile(r'@([\w.$]+|"[^"]*")')  # A function's name in the lowered text.
-_MOST_CHANGES_SHOWN = 4
-_executables = ExecutableCache()
-_latest_origins: dict[str, "Origin"] = {}
-_log = logging.getLogger("substrax_eqx")
+_MANY_SHAPES = 8
 
 
-def abstract(tree: PyTree) -> PyTree:
-    """Shapes, dtypes and shardings. An array that was never placed leaves its device open."""
-
-    def describe(leaf: Any) -> jax.ShapeDtypeStruct:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return leaf
-        if isinstance(leaf, jax.Array) and leaf.committed:
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-
-    return jax.tree.map(describe, tree)
+class EditedError(SetupError):
+    """Batches of two shapes would get two versions of a hook."""
 
 
-class Origin(NamedTuple):
-    """What went into a program, in the user's terms."""
+class _Catalogue:
+    """Builds a program when a form of batch is first met, and keeps it."""
 
-    kind: str
-    facts: Mapping[str, str]
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._programs: dict[Hashable, dict[Form, Program]] = {}
 
-    def explained(self, before: "Origin | None") -> str:
-        """Why this program differs from the one of its kind that came before."""
-        if before is None:
-            return f"{self.kind}: the first of its kind"
-        changed = differences(before.facts, self.facts)[:_MOST_CHANGES_SHOWN]
-        rest = "a hook, a global that it reads, the model's structure or the optimizer changed"
-        return f"{self.kind}: {'; '.join(changed) or rest}"
+    def _program(self, kind: Hashable, form: Form, build: Callable[[], Program]) -> Program:
+        known = self._programs.setdefault(kind, {})
+        if form not in known:
+            first = next(iter(known), None)
+            if first is not None and known[first].is_outdated():
+                raise EditedError(
+                    "A hook, or something that it reads, has changed since this run first traced "
+                    f"it, and a batch of a new shape ({first.difference(form)}) would get the new "
+                    "version. Undo the edit, or set up again. To vary a value during a run, make "
+                    "it a Device field; for randomness, use the hook's key."
+                )
+            known[form] = build()
+            if len(known) == _MANY_SHAPES:
+                warn(
+                    f"Batches have come in {len(known)} shapes, and each one compiles: "
+                    f"{list(known)[-2].difference(form)}. Pad them to a few sizes."
+                )
+        return known[form]
+
+    def _origin(self, kind: str, block: Block, params: Sequence[Any], **settings: object) -> Origin:
+        """What a program depends on, to explain a compile with."""
+        task = self._task
+        device_names = [f"Device {name}" for name in task.fields.skeleton.names]
+        arrays = [
+            *zip(block.form.names, block.form.leaves, strict=True),
+            *zip(device_names, task.fields.types, strict=True),
+            *zip(task.model.names, [*params, *task.context_types.frozen], strict=True),
+        ]
+        settings |= {
+            "the experiment": type(task.experiment).__name__,
+            "the number of examples": len(block.resident[0]) if block.resident else "streamed",
+            "precision": "bfloat16" if task.numerics.autocasts else "float32",
+            "compiler_options": task.numerics.compiler_options,
+            "cpu_rewrites": task.numerics.cpu_rewrites,
+            "the mesh": task.placement.mesh,
+        }
+        facts = graph_constants(task.experiment) | {k: str(v) for k, v in settings.items()}
+        return Origin(kind, facts | {name: f"{x.dtype}{list(x.shape)}" for name, x in arrays})
+
+    def _replicated(self, shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._task.placement.replicated)
 
 
-class Program:
-    """A function of arrays, traced and lowered now, and compiled when first called.
-
-    Args:
-        function: What to trace. It must build anew whatever it hands to `jit` or `scan`.
-        arguments: Its arguments, as arrays or as their types.
-        placement: Where it runs.
-        options: The user's options for XLA.
-        origin: Explains a compile to the user.
-        carries: Whether its first result is the update of its first argument, which it may donate.
+class TrainingPrograms(_Catalogue):
+    """The fused step, for each form of batch.
 
     Attributes:
-        donates: Whether a call deletes its first argument.
-        results: The types of its results.
-        arithmetic: How much work one pass through it is.
-        key: Equal for programs that share an executable.
-
-    Raises:
-        SetupError: If the function writes to a `jax.Ref` from outside it.
+        rule: The kind of step.
+        slots: The leaves that schedules can write.
+        accum: Micro-batches in a step.
+        carry_types: The types of what one call hands to the next.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        placement: Placement,
-        options: Mapping[str, Any],
-        origin: Origin,
-        carries: bool = False,
+        self, rule: StepRule, state: TrainState, *, slots: Sequence[Slot], rows: int, accum: int
     ) -> None:
-        self._function = function
-        self._placement = placement
-        self._origin = origin
-        self._arguments = abstract(arguments)
-        if placement.replicated is None:
-            self._arguments = jax.tree.map(lambda x: x.update(sharding=None), self._arguments)
-        self._result_shardings: PyTree = placement.replicated
-        if carries and placement.mesh is not None:
-            carried = jax.tree.map(lambda x: x.sharding, self._arguments[0])
-            self._result_shardings = (carried, placement.replicated)
-
-        self.donates = carries and total_bytes(self._arguments[0]) > DONATED_BYTES
-        with placement.tracing(), _constants_embedded():
-            traced = trace_afresh(self._trace)
-            # The equations are not kept, as they hold every array that the hooks read.
-            operations = list(equations(traced.jaxpr.jaxpr))
-            has_callbacks = calls_host(operations)
-            if self.donates and has_callbacks:  # One can raise, which would lose donated inputs.
-                self.donates = False
-                traced = trace_afresh(self._trace)
-            _refuse_writes_to_refs(traced.jaxpr)
-            lowered = traced.lower()
-
-        text = lowered.as_text()
-        self.results = traced.out_info
-        self.arithmetic = arithmetic(operations)
-        self._lowered: jax.stages.Lowered | None = lowered
-        self._executable: Executable | None = None
-        self._digest = _digest(traced.jaxpr, text)
-        self._size = len(text)
-        self._user_options = dict(options)
-        self._own_options = default_options(operations, placement.platform)
-
-        # The text does not say which callback, which `Ref` or which hidden constant is meant.
-        reads_refs = any(isinstance(value, jax.Ref) for value in constants(traced.jaxpr))
-        self._is_shared = not (has_callbacks or reads_refs or "jax.const" in text)
-        self.key: Hashable = object()
-        if self._is_shared:
-            self.key = self._shared_key()
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.compiled()(*arguments)
-
-    def compiled(self) -> jax.stages.Compiled:
-        """The executable: this program's own, an equal program's, or a new one."""
-        if self._executable is None:
-            self._executable = self._find_or_compile()
-            self._lowered = None
-        return self._executable.compiled
-
-    def is_outdated(self) -> bool:
-        """Whether the code, traced again now, computes something else."""
-        with self._placement.tracing(), _constants_embedded():
-            traced = trace_afresh(self._trace)
-            text = traced.lower().as_text()
-        return _digest(traced.jaxpr, text) != self._digest
-
-    def _trace(self) -> jax.stages.Traced:
-        function = self._function
-
-        @functools.wraps(function, updated=())
-        def unseen(*arguments: Any) -> Any:  # A new function, of which JAX holds no trace.
-            return function(*arguments)
-
-        jitted = jax.jit(
-            unseen,
-            donate_argnums=(0,) if self.donates else (),
-            out_shardings=self._result_shardings,
+        """`state` gives the types, and `rows` is the length of the schedules' tables."""
+        super().__init__(rule.task)
+        self.rule = rule
+        self.slots = slots
+        self.accum = accum
+        types: TrainState = abstract(state)
+        scalar = self._replicated((), jnp.result_type(float))
+        pending = None
+        if accum > 1:
+            gradients = list(map(widened, types.params))
+            pending = Pending(gradients, loss=scalar, weight=scalar, layer_state=types.layer_state)
+        self.carry_types = Carry(types, streak=self._replicated((), np.int32), pending=pending)
+        tables = []
+        for slot in slots:
+            table = self._replicated((rows, *slot.type.shape), slot.type.dtype)
+            tables.append(table.update(weak_type=slot.type.weak_type))
+        self._schedule_types = Schedules(
+            tables,
+            varies=self._replicated((len(slots),), bool),
+            ema_rates=self._replicated((rows,), scalar.dtype),
         )
-        return jitted.trace(*self._arguments)
 
-    def _shared_key(self) -> Hashable:
-        flags = {k: v for k, v in jax.config.values.items() if _COMPILER_FLAG.search(k)}
-        options = flags | self._own_options | self._user_options
-        structure = jax.tree.structure((self._arguments, self.results))
-        return self._digest, structure, repr(sorted(options.items())), self._placement.devices
+    def carry(self, state: TrainState, streak: int) -> Carry:
+        """What the first call takes, between two whole steps."""
+        put = self._task.placement.put
+        pending = jax.tree.map(lambda like: zeros_like_type(like, put), self.carry_types.pending)
+        return Carry(TrainState(*map(list, state)), put(np.int32(streak)), pending)
 
-    def _find_or_compile(self) -> Executable:
-        kind = self._origin.kind
-        before = _latest_origins.get(kind)
-        _latest_origins[kind] = self._origin
-        executable = _executables.find(self.key)
-        if executable is None:
-            for listener in compile_listeners:
-                listener(self._origin.explained(before))
-            executable = Executable(self._compile(), kind, self._size)
-        if self._is_shared:
-            _executables.keep(self.key, executable)
-        return executable
+    def for_block(self, block: Block, members: int | None = None) -> Program:
+        """With `members`, the step of that many runs at once, their inputs stacked."""
+        return self._program(members, block.form, lambda: self._build(block, members))
 
-    def _compile(self) -> jax.stages.Compiled:
-        assert self._lowered is not None
-        try:
-            return self._lowered.compile(self._own_options | self._user_options)
-        except jax.errors.JaxRuntimeError as error:
-            if any(name in str(error) for name in self._user_options):
-                raise SetupError(f"XLA refused compiler_options: {error}") from error
-            refused = [name for name in self._own_options if name in str(error)]
-            if not refused:
-                raise
-            _log.info("This version of XLA has no option %s, so it is left out.", refused[0])
-            del self._own_options[refused[0]]
-            return self._compile()
+    def records_of(self, block: Block) -> Records:
+        """What tracing the step on such a block finds out."""
+        return _records(self.for_block(block))
+
+    def for_blocks(self, blocks: Sequence[Block], members: int | None = None) -> list[Program]:
+        """The compiled programs of whole steps, checked against each other."""
+        programs = [self.for_block(block, members) for block in blocks]
+        layout = _records(next(iter(self._programs[members].values()))).layout
+        position = 0
+        for i, (block, program) in enumerate(zip(blocks, programs, strict=True)):
+            records = _records(program)
+            if records.layout != layout:
+                raise SetupError(
+                    f"The loss must have the same terms for every batch: {layout.losses}, then "
+                    f"{records.layout.losses}."
+                )
+            shares_a_step = position % self.accum and block.form != blocks[i - 1].form
+            if shares_a_step and not (
+                records.is_weighted and _records(programs[i - 1]).is_weighted
+            ):
+                raise unweighted(blocks[i - 1].form, block.form, "loss")
+            position += block.size
+            program.compiled()
+        return programs
+
+    def _build(self, block: Block, members: int | None) -> Program:
+        task = self._task
+        shape = StepShape(
+            self.rule, self.slots, self.accum, block.form, block.capacity, members is not None
+        )
+        function = functools.partial(fused_step, shape)
+        own = [self.carry_types, task.context_types, self._schedule_types]
+        shared = [list(block.resident), self._replicated((len(Control._fields),), np.int32)]
+        # Each member of a stack has its own order of resident data, but all read one stream.
+        if block.resident:
+            own.append(abstract(list(block.tables)))
+        else:
+            shared.insert(0, list(block.tables))
+        if members is not None:
+            function = jax.vmap(function, in_axes=(0,) * len(own) + (None,) * len(shared))
+            own = jax.tree.map(lambda x: x.update(shape=(members, *x.shape)), own)
+        state = self.carry_types.state
+        ema = "on" if state.ema_weight else "off"
+        origin = self._origin("the training step", block, state.params, accum=self.accum, ema=ema)
+        options = task.numerics.compiler_options
+        return Program(function, (*own, *shared), task.placement, options, origin, carries=True)
 
 
-@contextlib.contextmanager
-def _constants_embedded() -> Iterator[None]:
-    """Newer JAX passes large constants as hidden arguments, which the text would not tell apart."""
-    name = "jax_embedded_constants_max_bytes"
-    before = jax.config.values.get(name)
-    if before is None:
-        yield
-        return
-    jax.config.update(name, 1 << 62)
-    try:
-        yield
-    finally:
-        jax.config.update(name, before)
+class InferencePrograms(_Catalogue):
+    """Evaluation and prediction for each form of batch, and the weights that they take.
 
-
-def _digest(traced: core.ClosedJaxpr, text: str) -> str:
-    """A checksum of lowered text, in which a call stands for the body of the function called.
-
-    Whether two equal functions are written once or twice depends on what JAX happened to have
-    cached, and so do the numbers in their names.
+    Args:
+        task: The experiment and the model.
+        optimizers: The run's, which may prescribe the weights. A loaded run has none.
     """
-    header, *functions = text.removesuffix("}\n").split("func.func ")
-    bodies = {}
-    for function in functions:
-        name = _SYMBOL.search(function)
-        assert name is not None
-        bodies[name[0]] = function[name.end() :].rstrip()
-    digests: dict[str, str] = {}
-    _digest_function("@main", bodies, digests)
-    # The text does not say which arguments were dropped as unused. `keep_unused=True` would, but
-    # with it JAX 0.12 never frees the trace, nor the arrays in it.
-    whole = f"{used_inputs(traced.jaxpr)}{header}{digests['@main']}"
-    return hashlib.sha256(whole.encode()).hexdigest()
+
+    def __init__(self, task: Task, optimizers: Optimizers | None) -> None:
+        super().__init__(task)
+        self._optimizers = optimizers
+
+    def emptied(self) -> "InferencePrograms":
+        """Programs that will be traced anew, on the code as it is now."""
+        return InferencePrograms(self._task, self._optimizers)
+
+    def params(self, state: TrainState) -> list[Array]:
+        """Those of `run.model`."""
+        if self._optimizers is None:
+            return state.params
+        return self._optimizers.prescribed_params(state)
+
+    def weights(self, state: TrainState) -> Weights:
+        """What evaluation uses: the moving average, if there is one."""
+        if state.ema_weight:
+            return Weights(self._task.average.params(state), self._task.average.layer_state(state))
+        return Weights(self.params(state), state.layer_state)
+
+    def weight_types(self, state: TrainState) -> Weights:
+        """The types of `weights(state)`. The state itself may hold mere types."""
+        return abstract(Weights(state.params, state.layer_state))
+
+    def for_block(self, purpose: Purpose, block: Block, weights: Weights) -> Program:
+        return self._program(purpose, block.form, lambda: self._build(purpose, block, weights))
+
+    def _build(self, purpose: Purpose, block: Block, weights: Weights) -> Program:
+        task = self._task
+        if not block.tables:
+            raise SetupError("A batch to evaluate must hold an array, as [points] does.")
+        control = self._replicated((len(InferenceControl._fields),), np.int32)
+        arguments = (weights, task.context_types, list(block.tables), control)
+        function = functools.partial(fused_inference, task, purpose, block.form)
+        origin = self._origin(purpose.name, block, weights.params)
+        return Program(function, arguments, task.placement, task.numerics.compiler_options, origin)
 
 
-def _digest_function(name: str, bodies: Mapping[str, str], digests: dict[str, str]) -> str:
-    if name not in bodies:  # A mesh, or the target of a custom call.
-        return name
-    if name not in digests:
-        body = _SYMBOL.sub(lambda call: _digest_function(call[0], bodies, digests), bodies[name])
-        digests[name] = hashlib.sha256(body.encode()).hexdigest()
-    return digests[name]
+def unweighted(one: Form, other: Form, name: str) -> SetupError:
+    """The error for a mean over batches whose weights are unknown."""
+    fix = "sx.Loss(value, weight=...)" if name.startswith("loss") else "sx.Mean(total, count)"
+    return SetupError(
+        f"Batches differ in shape ({one.difference(other)}), and their arrays share no leading "
+        f"size, so the weight of each batch's {name!r} is unknown. Return it as {fix}."
+    )
 
 
-def _refuse_writes_to_refs(traced: core.ClosedJaxpr) -> None:
-    # Effects on a `Ref` that the function makes itself do not reach its outermost level.
-    if any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in traced.effects):
-        raise SetupError(
-            "A hook writes to a jax.Ref from outside it. A step can be skipped or repeated, and "
-            "neither a Run nor a checkpoint would hold that value. Keep it in an eqx.nn.State, or "
-            "write to the Ref from a callback."
-        )
+def _records(program: Program) -> Records:
+    _, records = program.results
+    return records

@@ -2,28 +2,16 @@
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable, Collection, Mapping
-from typing import ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection
+from typing import ClassVar, NamedTuple
 
-import jax
-import optax
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, PyTree
 
-from .._arrays import Skeleton
 from .._experiment.hooks import call_hook, keywords_of
-from ..optim import Optimizer
-from ..optim._buffers import leaving_alone
-from ..optim._evaluation import prescribed_weights, prescribes_weights
-from ..optim._groups import DEFAULT
-from ..optim._leaves import widened
-from ..optim._state import applied_rates
+from .optimizers import Optimizers
 from .outputs import CheckedLoss, checked_loss, new_layer_state
 from .state import Context, TrainState
 from .task import Task
-
-Owner: TypeAlias = tuple[str, ...]
-"""An optimizer's path in the dict of manual mode. The one optimizer of other modes has `()`."""
 
 
 class MicroBatch(NamedTuple):
@@ -59,12 +47,6 @@ class Stages(NamedTuple):
     buffers: Collection[int]
 
 
-def named_optimizers(tree: PyTree) -> dict[Owner, Optimizer]:
-    """Each optimizer by its path, in the order of the tree's leaves."""
-    found = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not isinstance(node, dict))
-    return {tuple(entry.key for entry in path): optimizer for path, optimizer in found}
-
-
 def already_applied(proposal: Proposal, squared_norm: Float[Array, ""]) -> TrainState:
     """The `apply` of a rule whose `propose` makes the whole update."""
     return proposal.state
@@ -76,18 +58,18 @@ class StepRule(abc.ABC):
 
     Attributes:
         task: The experiment and the model.
-        optimizers: The `Optimizer`, or the dict of them, without its arrays.
-        trained: For each optimizer, where each leaf that it trains is in `TrainState.params`.
+        optimizers: The structure of the optimizers.
     """
 
     task: Task
-    optimizers: Skeleton
-    trained: Mapping[Owner, Mapping[int, int]]
+    optimizers: Optimizers
 
     hook: ClassVar[str] = "loss"
     """The hook that a step calls."""
     has_gradients: ClassVar[bool] = False
     """Whether `propose` leaves the update to `apply`, so that gradients can be accumulated."""
+    trains_all_params: ClassVar[bool] = True
+    """False where `TrainState.params` also holds what the step merely may change."""
     reuses_gradients: ClassVar[bool] = False
     """Whether a step reads `MicroBatch.objective_changed`."""
 
@@ -99,68 +81,6 @@ class StepRule(abc.ABC):
     def keywords(self) -> set[str]:
         """Those that the hook declares."""
         return keywords_of(self.task.experiment, self.hook)
-
-    def named(self, optimizer_leaves: list[Array]) -> dict[Owner, Optimizer]:
-        return named_optimizers(self.optimizers.fill(optimizer_leaves))
-
-    def rates(self, optimizer_leaves: list[Array]) -> dict[str, Array]:
-        """The learning rates that the last update applied, by their names in the history."""
-        named = {}
-        for owner, optimizer in self.named(optimizer_leaves).items():
-            rates = applied_rates(optimizer.opt_state)
-            has_no_groups = len(rates) == 1 and not optimizer.blueprint.recipe
-            for group, rate in rates.items():
-                path = owner if has_no_groups or group == DEFAULT else (*owner, group)
-                named["/".join(("learning_rate", *path))] = rate
-        return named
-
-    @functools.cached_property
-    def prescribes_weights(self) -> bool:
-        """Whether an optimizer is to be evaluated at other weights than it trains."""
-        return prescribes_weights(self.optimizers.fill(range(len(self.optimizers.holes))))
-
-    def prescribed_params(self, state: TrainState) -> list[Array]:
-        """The parameters to evaluate, such as the average of a schedule-free optimizer."""
-        params = list(state.params)
-        if not self.prescribes_weights:
-            return params
-        for owner, optimizer in self.named(state.optimizer).items():
-            if not prescribes_weights(optimizer.opt_state):
-                continue
-            places = self.trained[owner]
-            own = {i: widened(params[place]) for i, place in places.items()} | optimizer.master
-            for i, weight in prescribed_weights(optimizer.opt_state, own).items():
-                params[places[i]] = weight.astype(params[places[i]].dtype)
-        return params
-
-    def _wrapped(
-        self,
-        wrap: Callable[
-            [Owner, optax.GradientTransformationExtraArgs], optax.GradientTransformationExtraArgs
-        ],
-    ) -> Skeleton:
-        """The optimizers, each with a wrapper around its transformation."""
-
-        def rewrapped(path: jax.tree_util.KeyPath, optimizer: Optimizer) -> Optimizer:
-            owner = tuple(entry.key for entry in path)
-            transformation = wrap(owner, optimizer.blueprint.transformation)
-            blueprint = dataclasses.replace(optimizer.blueprint, transformation=transformation)
-            return optimizer.replace(blueprint=blueprint)
-
-        numbered = self.optimizers.fill(range(len(self.optimizers.holes)))
-        is_optimizer = lambda node: isinstance(node, Optimizer)  # noqa: E731
-        return Skeleton.of(jax.tree.map_with_path(rewrapped, numbered, is_leaf=is_optimizer))[0]
-
-    def _sparing(self, buffers: Collection[int]) -> Skeleton:
-        """The optimizers, made to leave these parameters alone where they have no gradient."""
-
-        def wrap(
-            owner: Owner, transformation: optax.GradientTransformationExtraArgs
-        ) -> optax.GradientTransformationExtraArgs:
-            positions = [i for i, place in self.trained[owner].items() if place in buffers]
-            return leaving_alone(transformation, positions, unless_reached=True)
-
-        return self._wrapped(wrap)
 
     def _call_hook(
         self, state: TrainState, context: Context, micro_batch: MicroBatch, *leading: PyTree

@@ -16,6 +16,11 @@ class TrainState(NamedTuple):
     ema_layer_state: list[Array]
     ema_weight: list[Array]
 
+    @classmethod
+    def of_model(cls, params: list[Array], layer_state: list[Array]) -> "TrainState":
+        """A state that has no optimizer and no average yet."""
+        return cls(params, layer_state, optimizer=[], ema=[], ema_layer_state=[], ema_weight=[])
+
 
 class Weights(NamedTuple):
     """The arrays of a state that evaluation uses: averaged, where there is an average."""

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, PyTree
 
+from .._core.trees import squared_norm
 from .._data.batches import Form, row_of
-from ..optim._transformation import squared_norm
 from .accumulation import Pending
 from .finite import are_finite
 from .inputs import TRAINING_KEYS, Carry, Control, Schedules, keys_from
 from .journal import Journal, call_with_journals
+from .records import RecordLayout, Table
 from .rule import MicroBatch, Proposal, StepRule
 from .state import Context, Slot, TrainState
 
@@ -49,7 +50,7 @@ class Attempt(NamedTuple):
     is_complete: Bool[Array, ""]  # False where the block ends inside the step.
     end: Int32[Array, ""]  # The block's next micro-batch.
     pending: Pending | None
-    table: Float[Array, "capacity columns"]
+    table: Table
     journals: dict[int, Journal]  # By position among the state's leaves.
 
 
@@ -78,18 +79,19 @@ class Stepper:
         self.stages = shape.rule.stages(state, context, first)
         self.proposal_types = jax.eval_shape(self.stages.propose, state, context, first)
         self.apply = jax.jit(self._apply)
-        self.losses = ("loss", *self.proposal_types.terms)
-        self.rates = tuple(shape.rule.rates(state.optimizer))
+        self.layout = RecordLayout(
+            losses=("loss", *self.proposal_types.terms),
+            rates=tuple(shape.rule.optimizers.rates(state.optimizer)),
+        )
 
         def whole_step(state: TrainState, micro_batch: MicroBatch) -> TrainState:
             proposal = self.stages.propose(state, context, micro_batch)
-            return self.apply(proposal, squared_norm(proposal.gradients), schedules.ema_rate)
+            return self.apply(
+                proposal, squared_norm(proposal.gradients), self._ema_rate(first.step)
+            )
 
         self.program = jax.make_jaxpr(whole_step)(state, first)
         """One step on one micro-batch, from the state's leaves to the new ones."""
-
-    def empty_table(self) -> Float[Array, "capacity columns"]:
-        return jnp.zeros((self.shape.capacity, 2 + len(self.losses) + len(self.rates)), float)
 
     def step_at(self, i: Int32[Array, ""]) -> Int32[Array, ""]:
         """The step, from 1, that micro-batch `i` of the block belongs to."""
@@ -108,7 +110,7 @@ class Stepper:
         if carry.pending is None:
             micro_batch = self._micro_batch(i, follows_refusal=carry.streak > 0)
             proposal, journals = self._propose(state, context, micro_batch, journaled)
-            table = _recorded(table, i, 0, self._measured(proposal))
+            table = self._with_losses(table, i, proposal)
             pending = None
             end = i + 1
             is_complete = jnp.bool_(True)
@@ -125,22 +127,24 @@ class Stepper:
 
     def applied(self, attempt: Attempt) -> TrainState:
         """The state after the attempt's update."""
-        return self.apply(attempt.proposal, attempt.squared_norm, self._schedules.ema_rate)
+        ema_rate = self._ema_rate(self.step_at(attempt.end - 1))
+        return self.apply(attempt.proposal, attempt.squared_norm, ema_rate)
 
-    def with_outcome(self, attempt: Attempt, is_applied: Array, state: TrainState) -> Array:
-        """The attempt's table, with whether the step counts and the rates that `state` applied."""
-        rates = self.shape.rule.rates(state.optimizer).values()
-        return _recorded(attempt.table, attempt.end - 1, 1 + len(self.losses), [is_applied, *rates])
+    def with_outcome(self, attempt: Attempt, streak: Array, state: TrainState) -> Table:
+        """The attempt's table, with the streak after it and the rates that `state` applied."""
+        rates = self.shape.rule.optimizers.rates(state.optimizer)
+        return self.layout.with_outcome(attempt.table, attempt.end - 1, streak, rates)
 
-    def with_verdict(self, table: Array, end: Int32[Array, ""], is_applied: Array) -> Array:
-        """The table, with whether the step that ends before micro-batch `end` counts after all."""
-        return _recorded(table, end - 1, 1 + len(self.losses), [is_applied])
+    def _ema_rate(self, step: Int32[Array, ""]) -> Float[Array, ""]:
+        return row_of(self._schedules.ema_rates, step - self.control.first_step)
 
     def _apply(self, proposal: Proposal, norm: Array, ema_rate: Array) -> TrainState:
         rule = self.shape.rule
         state = self.stages.apply(proposal, norm)
         if state.ema_weight:
-            return rule.task.average.updated(state, rule.prescribed_params(state), ema_rate)
+            return rule.task.average.updated(
+                state, rule.optimizers.prescribed_params(state), ema_rate
+            )
         return state
 
     def _propose(
@@ -172,8 +176,9 @@ class Stepper:
             passing = state._replace(layer_state=pending.layer_state)
             micro_batch = self._micro_batch(i, follows_refusal=jnp.bool_(False))
             proposal = self.stages.propose(passing, context, micro_batch)
-            measured = self._measured(proposal)
-            return pending.merged(proposal, weight=measured[0]), _recorded(table, i, 0, measured)
+            return pending.merged(proposal, self._weight(proposal)), self._with_losses(
+                table, i, proposal
+            )
 
         return lax.fori_loop(start, end, add_one, (pending, table))
 
@@ -208,14 +213,11 @@ class Stepper:
             )
         return state._replace(optimizer=optimizer), self._context._replace(device=device)
 
-    def _measured(self, proposal: Proposal) -> list[Array]:
-        weight = proposal.weight
-        if weight is None:
-            weight = self.shape.form.rows or 1
-        return [jnp.asarray(weight, float), proposal.loss, *proposal.terms.values()]
+    def _weight(self, proposal: Proposal) -> Float[Array, ""]:
+        if proposal.weight is None:
+            return jnp.asarray(self.shape.form.rows or 1, float)
+        return jnp.asarray(proposal.weight, float)
 
-
-def _recorded(table: Array, row: Array, column: int, values: Sequence[Array]) -> Array:
-    entries = jnp.stack([jnp.real(value).astype(table.dtype) for value in values])[None]
-    start = (row, jnp.int32(column))
-    return lax.dynamic_update_slice(table, entries, start, allow_negative_indices=False)
+    def _with_losses(self, table: Table, i: Int32[Array, ""], proposal: Proposal) -> Table:
+        losses = {"loss": proposal.loss, **proposal.terms}
+        return self.layout.with_losses(table, i, self._weight(proposal), losses)

@@ -1,4 +1,4 @@
-"""An experiment and a model, split into static parts and arrays. It is all that inference needs."""
+"""An experiment and a model without their arrays: all that is fixed in a program."""
 
 import dataclasses
 import functools
@@ -7,57 +7,85 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
 
-from .._arrays import Skeleton
+from .._compile.freshness import afresh
+from .._compile.rewrites import for_cpu, in_bfloat16, rewritten
+from .._core.arrays import Skeleton, abstract, is_array_or_type
+from .._core.placement import Placement
+from .._core.trees import leaves_of, widened
 from .._experiment.device_fields import DeviceFields
 from .._experiment.experiment import Experiment
-from .._placement import Placement
-from ..optim._leaves import leaves_of, widened
 from .average import MovingAverage
-from .freshness import afresh
-from .programs import abstract
-from .rewrites import for_cpu, in_bfloat16, rewritten
 from .state import Context, TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    """How the hooks are turned into a program.
+
+    Attributes:
+        autocasts: Whether matmuls and convolutions run in bfloat16.
+        cpu_rewrites: Whether operations are swapped for faster equals on a CPU.
+        compiler_options: The user's options for XLA.
+    """
+
+    autocasts: bool = False
+    cpu_rewrites: bool = True
+    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
+    """What traced code needs in order to put the user's objects together again.
+
+    Attributes:
+        fields: The experiment.
+        model: Its holes are `TrainState.params`, then `Context.frozen`.
+        layer_state: Its holes are `TrainState.layer_state`.
+        context_types: The types of the `Context` that programs take.
+        placement: Where the arrays live.
+        numerics: How the hooks are turned into a program.
+    """
+
     fields: DeviceFields
-    model: Skeleton  # Its holes: the leaves that steps change, then the frozen ones.
+    model: Skeleton
     layer_state: Skeleton
-    context: Context
+    context_types: Context
     placement: Placement
-    autocasts: bool
-    compiler_options: Mapping[str, Any]
-    cpu_rewrites: bool = True  # Whether operations are swapped for faster equals on CPU.
+    numerics: Numerics
 
     @classmethod
-    def of(
+    def split(
         cls,
         experiment: Experiment,
         model: PyTree,
         layer_state: eqx.nn.State | None,
+        *,
         changing: Sequence[int],
-        key: Array,
+        key: PRNGKeyArray,
         placement: Placement,
-        autocasts: bool,
-        compiler_options: Mapping[str, Any] | None,
-    ) -> tuple["Task", TrainState]:
-        """`changing` holds the positions of the model's leaves that steps change."""
-        arrays = {i for i, leaf in enumerate(leaves_of(model)) if eqx.is_array(leaf)}
+        numerics: Numerics,
+    ) -> tuple["Task", Context, TrainState]:
+        """The task, and the arrays taken out. Those of the model may be mere types.
+
+        `changing` holds the positions of the model's leaves that steps change.
+        """
+        arrays = {i for i, leaf in enumerate(leaves_of(model)) if is_array_or_type(leaf)}
         skeleton, leaves = Skeleton.of(model, [*changing, *sorted(arrays - set(changing))])
         state_skeleton, state_leaves = Skeleton.of(layer_state)
         fields, device = DeviceFields.of(experiment)
         context = Context(
-            leaves[len(changing) :],
-            [placement.put_parameter(x) if x.ndim > 1 else placement.put(x) for x in device],
-            placement.put(jax.random.key_data(key)),
+            frozen=leaves[len(changing) :],
+            device=[placement.put_parameter(x) if x.ndim > 1 else placement.put(x) for x in device],
+            key_bits=placement.put(jax.random.key_data(key)),
         )
-        task = cls(
-            fields, skeleton, state_skeleton, context, placement, autocasts, compiler_options or {}
-        )
-        return task, TrainState(leaves[: len(changing)], state_leaves, [], [], [], [])
+        types = abstract(context)
+        pairs = zip(types.device, fields.types, strict=True)
+        types = types._replace(device=[a.update(weak_type=b.weak_type) for a, b in pairs])
+        task = cls(fields, skeleton, state_skeleton, types, placement, numerics)
+        return task, context, TrainState.of_model(leaves[: len(changing)], state_leaves)
 
     @property
     def experiment(self) -> Experiment:
@@ -67,31 +95,33 @@ class Task:
     def is_stateful(self) -> bool:
         return bool(self.layer_state.holes)
 
-    @property
-    def context_types(self) -> Context:
-        types = abstract(self.context)
-        device = zip(types.device, self.fields.types, strict=True)
-        return types._replace(device=[a.update(weak_type=b.weak_type) for a, b in device])
-
-    def with_device_values(self, values: Mapping[str, Any]) -> Context:
-        device = list(self.context.device)
-        for name, value in values.items():
-            i = self.fields.positions[name]
-            device[i] = self.placement.put_like(value, device[i])
-        return self.context._replace(device=device)
-
     @functools.cached_property
     def average(self) -> MovingAverage:
         return MovingAverage.of(self.model, self.layer_state)
 
+    def with_device_values(self, context: Context, values: Mapping[str, np.ndarray]) -> Context:
+        """The context with these values in its Device fields."""
+        device = list(context.device)
+        for name, value in values.items():
+            i = self.fields.positions[name]
+            device[i] = self.placement.put_like(value, device[i])
+        return context._replace(device=device)
+
     def for_hooks(self, tree: PyTree) -> PyTree:
         """Under autocast everything starts in float32, so no layer meets mixed dtypes."""
-        return jax.tree.map(widened, tree) if self.autocasts else tree
+        if self.numerics.autocasts:
+            return jax.tree.map(widened, tree)
+        return tree
 
-    def around_hooks(self, function: Callable[..., Any], *, portable: bool = False) -> Any:
-        """A function of arrays that calls hooks: traced once per shape, on the current code."""
-        if self.autocasts:
+    def around_hooks(
+        self, function: Callable[..., PyTree], *, portable: bool = False
+    ) -> jax.stages.Wrapped:
+        """A function of arrays that calls hooks: traced once per shape, on the current code.
+
+        A `portable` one is not tuned to this machine.
+        """
+        if self.numerics.autocasts:
             function = rewritten(function, in_bfloat16)
-        if self.placement.platform == "cpu" and self.cpu_rewrites and not portable:
+        if self.placement.platform == "cpu" and self.numerics.cpu_rewrites and not portable:
             function = rewritten(function, for_cpu)
         return jax.jit(afresh(function))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,9 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._arrays import bits_of, from_bits, total_bytes
-from .._errors import import_extra
-from .._placement import Placement
+from .._core.arrays import bits_of, from_bits, total_bytes
+from .._core.checksums import checksum, is_readable
+from .._core.errors import import_extra
+from .._core.placement import Placement
 
 Named: TypeAlias = Sequence[tuple[str, Array]]
 Index: TypeAlias = dict[str, list[dict[str, Any]]]
@@ -65,18 +65,9 @@ def described(name: str, array: Any) -> dict[str, Any]:
     return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
 
 
-def checksum(arrays: Sequence[Any]) -> int | None:
-    """Of the arrays' bits. `None` where other processes hold some of them."""
-    value = 0
-    for bits in map(bits_of, arrays):
-        if not _is_local(bits):
-            return None
-        value = zlib.crc32(np.asarray(bits).tobytes(), value)
-    return value
-
-
-def _is_local(bits: Any) -> bool:
-    return isinstance(bits, np.ndarray) or bits.is_fully_addressable or bits.is_fully_replicated
+def checksum_if_readable(arrays: Sequence[Array]) -> int | None:
+    """`None` where other processes hold some of the arrays."""
+    return checksum(arrays) if all(map(is_readable, arrays)) else None
 
 
 def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement) -> Index:
@@ -85,7 +76,7 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
     for section, named in sections.items():
         for i, (name, array) in enumerate(named):
             entry, bits = described(name, array), bits_of(array)
-            if not bits.size or (_is_local(bits) and total_bytes(bits) <= _PACKED_BYTES):
+            if not bits.size or (is_readable(bits) and total_bytes(bits) <= _PACKED_BYTES):
                 entry["offset"] = offset
                 packed.append(np.frombuffer(np.asarray(bits).tobytes(), np.uint8))
                 offset += packed[-1].size

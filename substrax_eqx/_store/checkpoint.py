@@ -1,131 +1,63 @@
-"""One checkpoint: writing it, finding a whole one, and reading it into a run's structure."""
+"""One checkpoint: finding a whole one, and reading it into a run's structure."""
 
-import contextlib
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
+from jaxtyping import Array
 
-from .._arrays import Skeleton, total_bytes
+from .._core.errors import CheckpointError, SetupError, differences, warn
+from .._core.numbers import is_whole_number
+from .._core.placement import Placement
 from .._data.stream import Bookmark
-from .._errors import CheckpointError, SetupError, differences, warn
-from .._history import History
-from .._placement import Placement
-from .._snapshot import Progress, Snapshot, Stall, Standing
-from .._step.finite import is_inexact
-from .._step.rule import StepRule
+from .._progress.history import History
+from .._progress.monitor import Monitor, Stall, Standing
+from .._progress.snapshot import Progress
 from .._step.state import TrainState
-from .._step.task import Task
 from . import sealed, tagged_json
-from .arrays import Index, Named, checksum, described, read_arrays, write_arrays
-from .directory import FORMAT, RunDirectory
-from .history_files import HistoryWriter, read_history
+from .arrays import Index, Named, checksum_if_readable, described, read_arrays
+from .description import ArrayLayout
+from .directory import RunDirectory
+from .history_files import read_history
+from .migration import migrated
 from .sealed import DamageError
 
-_RECORD, _ARRAYS, _FROZEN_INDEX = "checkpoint.json", "arrays", "index.json"
-_FROZEN_APART_BYTES = 1 << 20  # Less is cheap to repeat, which keeps each checkpoint independent.
-_COUNTERS = ("step", "skipped", "streak", "validated", "callbacks_owed", "stop_reason")
+RECORD = "checkpoint.json"
+ARRAYS = "arrays"
+FROZEN_INDEX = "index.json"
+COUNTERS = ("step", "skipped", "streak", "validated", "callbacks_owed", "stop_reason")
+
+_MOST_CHANGES_SHOWN = 5
+_LABELS = {
+    "params": "the trained leaf",
+    "frozen": "the frozen leaf",
+    "layer_state": "the layer state",
+    "ema": "the ema of",
+    "ema_layer_state": "the ema of the layer state",
+    "ema_weight": "the ema's",
+    "optimizer": "the optimizer's",
+}
 
 
-def sections_of(task: Task, state: TrainState, optimizers: Skeleton | None) -> dict[str, Named]:
-    def named(names: Sequence[str], arrays: Sequence[Any]) -> Named:
-        return list(zip(names, arrays, strict=False))
-
-    names, changing = task.model.names, len(state.params)
-    averaged = [name for name, param in named(names, state.params) if is_inexact(param)]
-    state_names = task.layer_state.names
-    averaged_state = [name for name, x in named(state_names, state.layer_state) if is_inexact(x)]
-    sections = {
-        "params": named(names, state.params),
-        "frozen": named(names[changing:], task.context.frozen),
-        "layer_state": named(task.layer_state.names, state.layer_state),
-        "ema": named(averaged, state.ema),
-        "ema_layer_state": named(averaged_state, state.ema_layer_state),
-        "ema_weight": named(["weight"], state.ema_weight),
-    }
-    return sections | (
-        {"optimizer": named(optimizers.names, state.optimizer)} if optimizers else {}
-    )
-
-
-def _bookmark_name(placement: Placement) -> str:
-    if placement.spans_processes:
-        return f"loader-{jax.process_index()}-of-{jax.process_count()}.json"
-    return "loader.json"
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointWriter:
-    directory: RunDirectory
-    task: Task
-    rule: StepRule
-    description: Mapping[str, Any]
-    history: HistoryWriter
-
-    def write(self, snapshot: Snapshot) -> None:
-        sections = sections_of(self.task, snapshot.state, self.rule.optimizers)
-        if self.rule.prescribes_weights:  # So that a load needs no optimizer.
-            prescribed = self.rule.prescribed_params(snapshot.state)
-            sections["prescribed"] = list(zip(self.task.model.names, prescribed, strict=False))
-        if total_bytes(self.task.context.frozen) > _FROZEN_APART_BYTES:
-            self._write_frozen(sections.pop("frozen"))
-        progress, placement = snapshot.progress, self.task.placement
-        folder = self.directory.checkpoint(progress.step)
-        temporary = self._started(folder)
-        if progress.bookmark is not None:
-            sealed.write_json(temporary / _bookmark_name(placement), _storable(progress.bookmark))
-        index = write_arrays(temporary / _ARRAYS, sections, placement)
-        with placement.together():
-            if placement.writes:
-                record = {
-                    "format": FORMAT,
-                    **{name: getattr(progress, name) for name in _COUNTERS},
-                    "standing": dataclasses.asdict(progress.standing),
-                    **self.description,
-                    "history": self.history.append(progress.history),
-                    "arrays": index,
-                    "frozen_crc32": self._frozen_checksum,
-                }
-                sealed.write_json(temporary / _RECORD, record)
-                sealed.seal(folder)
-
-    @functools.cached_property
-    def _frozen_checksum(self) -> int | None:
-        return checksum(self.task.context.frozen)
-
-    def _write_frozen(self, frozen: Named) -> None:
-        folder, placement = self.directory.frozen, self.task.placement
-        if not placement.gather([folder.exists()]).any():
-            temporary = self._started(folder)
-            index = write_arrays(temporary / _ARRAYS, {"frozen": frozen}, placement)
-            with placement.together():
-                if placement.writes:
-                    sealed.write_json(temporary / _FROZEN_INDEX, index)
-                    sealed.seal(folder)
-
-    def _started(self, folder: Path) -> Path:
-        temporary = sealed.temporary_for(folder)
-        with self.task.placement.together():
-            if self.task.placement.writes:
-                temporary.mkdir(parents=True)
-        return temporary
-
-
-def _storable(bookmark: Bookmark) -> dict[str, Any]:
-    """A state that JSON cannot hold is left out, and the loader is then put back by replay."""
-    stored: dict[str, Any] = dict.fromkeys(Bookmark._fields)
-    for name, value in bookmark._asdict().items():
-        with contextlib.suppress(TypeError):
-            stored[name] = tagged_json.encoded(value)
-    return stored
+def bookmark_name(placement: Placement) -> str:
+    """The file of this process's place in the data."""
+    if placement.cluster.is_alone:
+        return "loader.json"
+    return f"loader-{jax.process_index()}-of-{jax.process_count()}.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose files have passed their checksums."""
+    """A checkpoint whose files have passed their checksums.
+
+    Attributes:
+        directory: The run's.
+        record: Its `checkpoint.json`, in today's format.
+        history: The series that are intact.
+        lost_history: What is wrong with the others.
+    """
 
     directory: RunDirectory
     record: Mapping[str, Any]
@@ -134,16 +66,18 @@ class Checkpoint:
 
     @classmethod
     def at(cls, directory: RunDirectory, step: int) -> "Checkpoint":
+        """Raises `DamageError` unless that step's checkpoint is whole."""
         folder = directory.checkpoint(step)
         sealed.verify(folder)
-        record = sealed.read_json(folder / _RECORD)
+        record = sealed.read_json(folder / RECORD)
         directory.check_format(record)
-        return cls(directory, record, *read_history(directory.history, record["history"]))
+        return cls(directory, migrated(record), *read_history(directory.history, record["history"]))
 
     @classmethod
     def latest(cls, directory: RunDirectory) -> "Checkpoint":
         """The latest that is whole; failing that, the latest whose arrays are."""
-        problems, found = {}, None
+        problems = {}
+        found = None
         for step in reversed(directory.steps()):
             try:
                 checkpoint = cls.at(directory, step)
@@ -153,7 +87,8 @@ class Checkpoint:
             if not checkpoint.lost_history:
                 found = checkpoint
                 break
-            problems[step], found = checkpoint.lost_history[0], found or checkpoint
+            problems[step] = checkpoint.lost_history[0]
+            found = found or checkpoint
         if found is None:
             reasons = "; ".join(map(str, problems.values())) or "none has been saved yet"
             raise CheckpointError(f"{directory.path} has no whole checkpoint: {reasons}.")
@@ -165,105 +100,129 @@ class Checkpoint:
                 )
         return found
 
+    @classmethod
+    def chosen(
+        cls, directory: RunDirectory, which: Literal["best", "latest"] | int | None
+    ) -> "Checkpoint":
+        """The one that the user asks for. By default the best, or without one the latest."""
+        if not directory.contents():
+            raise CheckpointError(f"{directory.path} holds no run.")
+        directory.run_id()  # Checks the format.
+        if which not in ("best", "latest", None):
+            if not is_whole_number(which) or which not in directory.steps():
+                raise CheckpointError(
+                    f"which is 'best', 'latest' or a step in {directory.steps()}, not {which!r}."
+                )
+            return cls.at(directory, int(which))
+        latest = cls.latest(directory)
+        best_step = latest.standing.best_step
+        if which == "best" and best_step is None:
+            raise SetupError(
+                f"The run in {directory.path} has no validation, so no best. Use 'latest'."
+            )
+        if which == "latest" or best_step in (None, latest.step):
+            return latest
+        try:
+            return cls.at(directory, best_step)
+        except DamageError as error:
+            raise DamageError(
+                f"The best checkpoint is damaged: {error}. Load another of the steps "
+                f"{directory.steps()}."
+            ) from None
+
     @property
     def step(self) -> int:
         return self.record["step"]
 
     @property
+    def monitor(self) -> Monitor:
+        return Monitor(*self.record["monitor"])
+
+    @property
     def standing(self) -> Standing:
         stored = self.record["standing"]
-        return Standing(**stored | {"stalls": {k: Stall(*v) for k, v in stored["stalls"].items()}})
+        stalls = {key: Stall(*values) for key, values in stored["stalls"].items()}
+        return Standing(**stored | {"stalls": stalls})
 
-    def read(self, task: Task, like: TrainState, optimizers: Skeleton | None) -> Snapshot:
-        """`like` gives the structure and the placement."""
-        folder, placement = self.directory.checkpoint(self.step), task.placement
-        templates = sections_of(task, like, optimizers)
-        del templates["frozen"]
-        index = self.record["arrays"]
-        if optimizers is None:
-            index = index | {"params": index.get("prescribed", index["params"])}
-        if self.record["format"] == 1:
-            del templates["ema_layer_state"], templates["ema_weight"]
-        arrays = self._arrays(folder, index, templates, task)
-        state = TrainState(*(arrays.get(name, []) for name in TrainState._fields))
-        if self.record["format"] == 1 and state.ema:
-            # That average had its full weight from the start, and left out the layer state.
-            full = placement.put_like(1, like.ema_weight[0])
-            state = task.average.started(state, full)._replace(ema=state.ema)
+    @property
+    def folder(self) -> Path:
+        return self.directory.checkpoint(self.step)
+
+    def read_progress(self, placement: Placement) -> Progress:
+        """All but the best run. Its Device values are those that the history shows at this step."""
         for damage in self.lost_history:
             warn(f"{damage}. The run goes on without that series.")
         bookmark = None
-        if (path := folder / _bookmark_name(placement)).exists():
-            bookmark = Bookmark(
-                **{k: tagged_json.decoded(v) for k, v in sealed.read_json(path).items()}
-            )
-        applied = {
-            name.removeprefix("device/"): v
-            for name, v in self.history.at(self.step).items()
+        if (path := self.folder / bookmark_name(placement)).exists():
+            stored = sealed.read_json(path)
+            bookmark = Bookmark(**{name: tagged_json.decoded(stored[name]) for name in stored})
+        device_values = {
+            name.removeprefix("device/"): value
+            for name, value in self.history.at(self.step).items()
             if name.startswith("device/")
         }
-        progress = Progress(
-            **{name: self.record[name] for name in _COUNTERS if name in self.record},
+        return Progress(
+            **{name: self.record[name] for name in COUNTERS},
             history=self.history,
-            device_values={k: v for k, v in applied.items() if k in task.fields.positions},
+            device_values=device_values,
             bookmark=bookmark,
             standing=self.standing,
         )
-        return Snapshot(state, progress)
 
-    def restore_frozen(self, task: Task, like: TrainState) -> bool:
-        """Puts the frozen arrays into `task`. False if their folder must be written again."""
-        folder, index = self.directory.checkpoint(self.step), self.record["arrays"]
+    def read_state(self, layout: ArrayLayout, like: TrainState) -> TrainState:
+        """The arrays, placed as those of `like`. A list that format 1 lacks comes back empty."""
+        templates = layout.sections(like)
+        index = self.record["arrays"]
+        if layout.optimizer is None:
+            index = index | {"params": index.get("prescribed", index["params"])}
+        templates = {name: named for name, named in templates.items() if name in index}
+        arrays = self._read(self.folder, index, templates, layout.placement)
+        return TrainState(*(arrays.get(name, []) for name in TrainState._fields))
+
+    def read_frozen(self, layout: ArrayLayout, given: Sequence[Array]) -> list[Array] | None:
+        """The frozen arrays. `None` if theirs are damaged, but those given are the same."""
+        folder = self.folder
+        index = self.record["arrays"]
         if "frozen" not in index:
             folder = self.directory.frozen
             try:
                 sealed.verify(folder)
             except DamageError as error:
-                problem, given = f"The frozen weights are damaged: {error}.", task.context.frozen
+                problem = f"The frozen weights are damaged: {error}."
                 stored = self.record["frozen_crc32"]
-                if stored is None or stored != checksum(given):
+                if stored is None or stored != checksum_if_readable(given):
                     raise DamageError(f"{problem} Pass a model that holds the same.") from None
                 warn(f"{problem} Using the model's, which are the same.")
-                return False
-            index = sealed.read_json(folder / _FROZEN_INDEX)
-        templates = {"frozen": sections_of(task, like, None)["frozen"]}
-        if index["frozen"] or templates["frozen"]:
-            # In place, so that nothing keeps the fresh ones alive.
-            task.context.frozen[:] = self._arrays(folder, index, templates, task)["frozen"]
-        return True
+                return None
+            index = sealed.read_json(folder / FROZEN_INDEX)
+        if not (index["frozen"] or given):
+            return []
+        templates = {"frozen": layout.frozen(given)}
+        return self._read(folder, index, templates, layout.placement)["frozen"]
 
     def refuse_changes(self, before: Mapping[str, str], now: Mapping[str, str]) -> None:
+        """Raises `SetupError` if these two descriptions differ."""
         if changed := differences(before, now):
-            more = f" And {len(changed) - 5} more." if len(changed) > 5 else ""
+            shown = "; ".join(changed[:_MOST_CHANGES_SHOWN])
+            left = len(changed) - _MOST_CHANGES_SHOWN
+            more = f" And {left} more." if left > 0 else ""
             raise SetupError(
-                f"{self.directory.path} holds a different run: {'; '.join(changed[:5])}.{more} "
+                f"{self.directory.path} holds a different run: {shown}.{more} "
                 "Undo the change, or choose another run_dir."
             )
 
-    def _arrays(
-        self, folder: Path, index: Index, templates: Mapping[str, Named], task: Task
-    ) -> dict[str, list[Any]]:
+    def _read(
+        self, folder: Path, index: Index, templates: Mapping[str, Named], placement: Placement
+    ) -> dict[str, list[Array]]:
         """Checks the structure first, since Orbax would cast a wrong dtype silently."""
-
-        def kinds(section: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-            return {f"{_LABELS[section]} {e['name']}": f"{e['dtype']}{e['shape']}" for e in entries}
-
         for section, named in templates.items():
-            now = kinds(section, [described(*pair) for pair in named])
-            before = kinds(section, index[section])
+            before = _types_by_name(section, index[section])
+            now = _types_by_name(section, [described(*pair) for pair in named])
             self.refuse_changes(before, now)
-            self.refuse_changes(
-                {"the order of leaves": str(list(before))}, {"the order of leaves": str(list(now))}
-            )
-        return read_arrays(folder / _ARRAYS, index, templates, task.placement)
+            order = "the order of leaves"
+            self.refuse_changes({order: str(list(before))}, {order: str(list(now))})
+        return read_arrays(folder / ARRAYS, index, templates, placement)
 
 
-_LABELS = {
-    "params": "the trained leaf",
-    "frozen": "the frozen leaf",
-    "layer_state": "the layer state",
-    "ema": "the ema of",
-    "ema_layer_state": "the ema of the layer state",
-    "ema_weight": "the ema's",
-    "optimizer": "the optimizer's",
-}
+def _types_by_name(section: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    return {f"{_LABELS[section]} {e['name']}": f"{e['dtype']}{e['shape']}" for e in entries}

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._errors import CheckpointError, SetupError, import_extra
-from .._files import DRAFT_PREFIX, first_bytes
+from .._core.errors import CheckpointError, SetupError, import_extra
+from .._core.files import DRAFT_PREFIX, first_bytes
 from ..loggers._json_lines import could_be_a_log
 from . import sealed
 from .sealed import DamageError

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from .._files import first_bytes, flush
-from .._history import History, Series
+from .._core.files import first_bytes, flush
+from .._progress.history import History, Series
 from .sealed import DamageError
 
 

@@ -1,68 +1,48 @@
-"""When checkpoints are written, and which are kept. The writing happens on another thread."""
+"""Writing checkpoints on another thread, and removing those that are no longer wanted."""
 
 import collections
 import concurrent.futures
 import contextlib
-import enum
 import importlib.metadata
 import math
 import platform
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
-from .._arrays import is_key, total_bytes
-from .._errors import SetupError
-from .._plan.description import choices, identity, settings_used
-from .._plan.plan import Plan
-from .._plan.report import report
-from .._snapshot import Progress, Snapshot
-from .._step.programs import DONATED_BYTES
+from .._compile.program import DONATED_BYTES
+from .._core.arrays import is_key, total_bytes
+from .._core.errors import SetupError
+from .._progress.snapshot import Progress, Snapshot
 from .._step.state import TrainState
 from ..loggers import JSONLines, Logger, RunInfo
 from . import sealed
-from .checkpoint import CheckpointWriter
+from .description import ArrayLayout, RunDescription
 from .directory import FORMAT, RunDirectory
 from .history_files import HistoryWriter
+from .writer import CheckpointWriter
 
-_PERIOD_SECONDS = 300
 _REST_FACTOR = 50  # New bests are saved for at most one part in this many of the time.
 _WAITING_BYTES = 256 << 20
 _PACKAGES = ("substrax-eqx", "jax", "jaxlib", "equinox", "optax", "orbax-checkpoint", "numpy")
 
 
-class Due(enum.IntEnum):
-    """What should be saved now. `LATEST` includes the bests that are waiting."""
+class _Moment(NamedTuple):
+    """Orders snapshots. A step saved before its validation or callbacks is saved again after."""
 
-    NOTHING = 0
-    BEST = 1
-    LATEST = 2
+    step: int
+    validated: int
+    judged: int
+    callbacks_done: int  # At most 0.
 
-
-class NoSaver:
-    """Without a `run_dir`."""
-
-    loggers: Sequence[Logger] = ()
-
-    def due(self) -> Due:
-        return Due.NOTHING
-
-    def note_best(self, snapshot: Snapshot) -> None:
-        pass
-
-    def buffered(self, state: TrainState) -> TrainState | None:
-        return None
-
-    def save(self, latest: Snapshot | None) -> None:
-        pass
-
-    def failure(self) -> BaseException | None:
-        return None
-
-    def wait(self) -> None:
-        pass
+    @classmethod
+    def of(cls, progress: Progress) -> "_Moment":
+        judged = progress.standing.judged
+        return cls(progress.step, progress.validated, judged, -progress.callbacks_owed)
 
 
 class _Metrics(JSONLines):
@@ -72,98 +52,97 @@ class _Metrics(JSONLines):
         self.open_after(info.step)
 
 
-class Saver(NoSaver):
-    """Writes a run's checkpoints. It holds the directory's lock until `resources` is closed."""
+class Saver:
+    """Owns a run's directory during one `train`.
 
-    def __init__(self, plan: Plan, progress: Progress, resources: contextlib.ExitStack) -> None:
-        assert plan.directory is not None
-        self._plan, self._directory = plan, RunDirectory(plan.directory)
-        self._placement = plan.task.placement
+    Args:
+        directory: Where to write.
+        description: What each checkpoint says of the run.
+        layout: The names of its arrays.
+        frozen: The arrays that no step changes.
+        types: The types of its state.
+        keep: How many checkpoints stay beside the latest.
+
+    Attributes:
+        logger: Writes the directory's log.
+    """
+
+    def __init__(
+        self,
+        directory: RunDirectory,
+        description: RunDescription,
+        layout: ArrayLayout,
+        *,
+        frozen: Sequence[Array],
+        types: TrainState,
+        keep: int,
+    ) -> None:
+        self.logger: Logger = _Metrics(directory.metrics)
+        self._directory = directory
+        self._description = description
+        self._layout = layout
+        self._frozen = frozen
+        self._types = types
+        self._keep = keep
+        self._cluster = layout.placement.cluster
         # A small model can improve faster than it can be saved, so its bests wait here.
-        self._bests: collections.deque[Snapshot] = collections.deque(maxlen=plan.settings.keep)
+        self._bests: collections.deque[Snapshot] = collections.deque(maxlen=keep)
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "substrax-checkpoint")
         self._job: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._job.set_result(None)
-        self._saved_at = self._rested_at = time.monotonic()
-        is_large = total_bytes(plan.training.carry_types.state) > DONATED_BYTES
-        self._needs_buffer = is_large and not self._placement.spans_processes
+        self._rested_at = time.monotonic()
         self._buffer: TrainState | None = None
-        self.loggers = (_Metrics(self._directory.metrics),)
-        self._open(progress, resources)
+        self._writer: CheckpointWriter | None = None
 
-    def _open(self, progress: Progress, resources: contextlib.ExitStack) -> None:
-        plan, directory = self._plan, self._directory
-        with self._placement.together():
-            if self._placement.writes:
+    def open(self, progress: Progress, resources: contextlib.ExitStack) -> None:
+        """Takes the directory's lock until `resources` is closed, for a run that stands here."""
+        directory = self._directory
+        with self._cluster.together():
+            if self._cluster.is_leader:
                 resources.enter_context(directory.locked())
                 self._claim(progress.step)
         resources.enter_context(self._worker)
-        saved_step = max(directory.steps(), default=0)
-        self._saved = min(_moment(progress), (saved_step, saved_step, 0))
-        description = {
-            "run_id": plan.run_id,
-            "total_steps": plan.horizon.total,
-            "monitor": plan.settings.monitored,
-            "identity": identity(plan),
-            "choices": choices(plan),
-            "hyperparameters": {str(i): repr(v) for i, v in plan.hyperparameters.items()},
-        }
-        history = HistoryWriter(directory.history, progress.history, saved_step)
-        rule = plan.training.mode
-        self._writer = CheckpointWriter(directory, plan.task, rule, description, history)
-        if progress.best is not None:
-            self.note_best(progress.best)
-
-    def _claim(self, step: int) -> None:
-        plan, directory = self._plan, self._directory
-        if directory.run_id() not in (None, plan.run_id):
-            raise SetupError(f"{directory.path} now holds another run. Choose another run_dir.")
-        if (latest := max(directory.steps(), default=0)) > step:
-            raise SetupError(
-                f"{directory.path} holds this run up to step {latest}, which training again from "
-                f"step {step} would overwrite. To branch, pass model=run.model and a new run_dir."
-            )
-        info = {
-            "format": FORMAT,
-            "run_id": plan.run_id,
-            "experiment": type(plan.task.experiment).__qualname__,
-            "settings": settings_used(plan),
-            "versions": _versions(),
-        }
-        with sealed.explaining(f"write to {directory.path}"):
-            if not latest:  # An attempt that saved no step may have frozen other weights.
-                sealed.remove(directory.frozen)
-                if directory.frozen.exists():
-                    directory.set_aside(directory.frozen)
-            sealed.write_json(directory.info, info)
-            sealed.write_text(directory.report, report(plan) + "\n")
-
-    def due(self) -> Due:
-        now = time.monotonic()
-        if not self._job.done() or self.failure():
-            return Due.NOTHING
-        every = self._plan.settings.checkpoint_every
-        is_time = not every and now > self._saved_at + _PERIOD_SECONDS
-        if (every or is_time) and self._needs_buffer and self._buffer is None:
-            self._job = self._worker.submit(self._make_buffer)
-            return Due.NOTHING
-        if is_time:
-            return Due.LATEST
-        return Due.BEST if self._bests and now > self._rested_at else Due.NOTHING
-
-    def _make_buffer(self) -> None:
-        """The first write to fresh memory costs several times a copy, so the loop is spared it."""
-        self._buffer = jax.tree.map(
-            lambda like: like if is_key(like) else np.ones(like.shape, like.dtype),
-            self._plan.training.carry_types.state,
+        step = max(directory.steps(), default=0)
+        self._saved = min(_Moment.of(progress), _Moment(step, step, step, 0))
+        history = HistoryWriter(directory.history, progress.history, step)
+        self._writer = CheckpointWriter(
+            directory, self._description, self._layout, self._frozen, history
         )
+
+    @property
+    def is_open(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return not self._job.done()
+
+    @property
+    def has_time_for_bests(self) -> bool:
+        """Whether bests are waiting, and writing them would take only a small share of the time."""
+        return bool(self._bests) and time.monotonic() > self._rested_at
+
+    def prepare(self) -> bool:
+        """Starts to make a buffer for the copies of a large state, if none is made. True if so.
+
+        The first write to fresh memory costs several times a copy, so the loop is spared it.
+        """
+        if self._buffer is not None or not self._cluster.is_alone:
+            return False
+        if total_bytes(self._types) <= DONATED_BYTES:
+            return False
+        self._job = self._worker.submit(self._make_buffer)
+        return True
 
     def buffered(self, state: TrainState) -> TrainState | None:
         """A copy for the next `save` alone, if there is a buffer for one."""
         self.wait()
-        return self._buffer and self._placement.offloaded(state, into=self._buffer)
+        if self._buffer is None:
+            return None
+        return self._layout.placement.offloaded(state, into=self._buffer)
 
     def note_best(self, snapshot: Snapshot) -> None:
+        """Lets it wait for the next `save`."""
         if total_bytes(snapshot.state) * len(self._bests) > _WAITING_BYTES:
             self._bests.popleft()
         self._bests.append(snapshot)
@@ -172,56 +151,81 @@ class Saver(NoSaver):
         """Starts to write the bests that are waiting, then `latest`, unless they are written."""
         self.wait()
         by_step = {s.progress.step: s for s in (*self._bests, latest) if s is not None}
-        snapshots = [s for s in by_step.values() if _moment(s.progress) > self._saved]
+        snapshots = [s for s in by_step.values() if _Moment.of(s.progress) > self._saved]
         if snapshots:
             self._job = self._worker.submit(self._write, snapshots)
         self._bests.clear()
-        if latest is not None:
-            self._saved_at = time.monotonic()
-        if self._placement.spans_processes:  # Its collectives must not mix with a step's.
+        if not self._cluster.is_alone:  # Its collectives must not mix with a step's.
             self.wait()
 
     def failure(self) -> BaseException | None:
-        return self._job.exception() if self._job.done() else None
+        """What the last save raised, once it is over."""
+        return None if self.is_busy else self._job.exception()
 
     def wait(self) -> None:
+        """Until the last save is over. Raises what it raised."""
         self._job.result()
 
+    def _claim(self, step: int) -> None:
+        directory = self._directory
+        description = self._description
+        if directory.run_id() not in (None, description.run_id):
+            raise SetupError(f"{directory.path} now holds another run. Choose another run_dir.")
+        if (latest := max(directory.steps(), default=0)) > step:
+            raise SetupError(
+                f"{directory.path} holds this run up to step {latest}, which training again from "
+                f"step {step} would overwrite. To branch, pass model=run.model and a new run_dir."
+            )
+        info = {
+            "format": FORMAT,
+            "run_id": description.run_id,
+            "experiment": description.experiment,
+            "settings": description.settings,
+            "versions": _versions(),
+        }
+        with sealed.explaining(f"write to {directory.path}"):
+            if not latest:  # An attempt that saved no step may have frozen other weights.
+                sealed.remove(directory.frozen)
+                if directory.frozen.exists():
+                    directory.set_aside(directory.frozen)
+            sealed.write_json(directory.info, info)
+            sealed.write_text(directory.report, description.report + "\n")
+
+    def _make_buffer(self) -> None:
+        def touched(like: jax.ShapeDtypeStruct) -> np.ndarray | jax.ShapeDtypeStruct:
+            return like if is_key(like) else np.ones(like.shape, like.dtype)
+
+        self._buffer = jax.tree.map(touched, self._types)
+
     def _write(self, snapshots: list[Snapshot]) -> None:
-        started, directory = time.monotonic(), self._directory
+        assert self._writer is not None
+        started = time.monotonic()
+        directory = self._directory
         while snapshots:
-            snapshot = snapshots.pop(0)
+            snapshot = snapshots.pop(0)  # So that each is freed once it is written.
             with sealed.explaining(f"save step {snapshot.progress.step} to {directory.path}"):
                 try:
                     self._writer.write(snapshot)
-                    self._saved = _moment(snapshot.progress)
-                    self._remove_surplus(snapshot.progress)
+                    self._saved = _Moment.of(snapshot.progress)
+                    if self._cluster.is_leader:
+                        self._remove_surplus(snapshot.progress)
                 finally:
-                    if self._placement.writes:  # A full disk gets its space back.
+                    if self._cluster.is_leader:  # A full disk gets its space back.
                         directory.tidy()
         self._rested_at = started + _REST_FACTOR * (time.monotonic() - started)
 
     def _remove_surplus(self, progress: Progress) -> None:
         """Keeps the latest, and `keep` by `monitor`; where that cannot rank them, the newer."""
-        name, mode = self._plan.settings.monitored
+        monitor = self._description.monitor
 
         def rank(step: int) -> tuple[float, int]:
-            value = progress.history.at(step).get(f"val/{name}", math.nan)
-            return (
-                (float(value if mode == "min" else -value), step)
-                if np.isfinite(value)
-                else (math.inf, -step)
-            )
+            value = progress.history.at(step).get(monitor.series)
+            cost = monitor.cost(None if value is None else float(value))
+            return cost, (step if math.isfinite(cost) else -step)
 
-        steps = self._directory.steps() if self._placement.writes else []
-        surplus = set(sorted(steps, key=rank)[self._plan.settings.keep :])
+        surplus = set(sorted(self._directory.steps(), key=rank)[self._keep :])
         for step in surplus - {progress.step, progress.standing.best_step}:
             sealed.remove(self._directory.checkpoint(step))
-
-
-def _moment(progress: Progress) -> tuple[int, int, int]:
-    """A step that was saved before its validation or its callbacks is saved again after them."""
-    return progress.step, progress.validated, -progress.callbacks_owed
 
 
 def _versions() -> dict[str, str]:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._errors import CheckpointError, SetupError
-from .._files import flush, write_atomically
+from .._core.errors import CheckpointError, SetupError
+from .._core.files import flush, write_atomically
 
 MANIFEST = "manifest.json"
 

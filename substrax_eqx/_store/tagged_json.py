@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import as_array
-from .._secrets import Redaction, names_a_credential, redacted
+from .._core.arrays import as_array
+from .._core.secrets import Redaction, names_a_credential, redacted
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 import substrax_eqx as sx
-from substrax_eqx._errors import import_extra
+from substrax_eqx._core.errors import import_extra
 from substrax_eqx.optim import OptimizerConfig, ParamGroup, Where
 
 Batch = dict[str, Any]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from .._files import first_bytes, local_path, write_atomically
+from .._core.files import first_bytes, local_path, write_atomically
 from ._protocol import RunInfo
 
 _TAIL_BYTES = 1 << 16  # How much of the end of a log is searched first.

@@ -7,7 +7,7 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import import_extra
+from .._core.errors import import_extra
 from ._protocol import Outcome, RunInfo
 
 _TAG = "substrax_run_id"

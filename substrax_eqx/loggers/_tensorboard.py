@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._errors import import_extra
-from .._files import local_path
+from .._core.errors import import_extra
+from .._core.files import local_path
 from ._protocol import RunInfo
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._errors import import_extra
-from .._files import write_atomically
+from .._core.errors import import_extra
+from .._core.files import write_atomically
 from ._protocol import Outcome, RunInfo
 
 # W&B reads the state of a run from its exit code. It gives 255 to Ctrl-C, and shows it as killed.

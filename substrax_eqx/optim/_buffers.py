@@ -1,15 +1,15 @@
 """Leaves that an optimizer holds but must not move, although decay or momentum would."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from .._core.trees import leaves_of, replaced
 from ._filters import OfType
-from ._leaves import leaves_of, replaced
 
 
 def non_trainable(model: PyTree) -> set[int]:
@@ -63,7 +63,7 @@ def leaving_alone(
 
 
 def _with_old_moments(
-    new: optax.OptState, old: optax.OptState, gradients: PyTree, is_idle: dict[int, ArrayLike]
+    new: optax.OptState, old: optax.OptState, gradients: PyTree, is_idle: Mapping[int, ArrayLike]
 ) -> optax.OptState:
     """Moments are the parts of a state that have the structure and shapes of the gradients."""
     shapes, structure = jax.tree.flatten(gradients, is_leaf=is_absent)

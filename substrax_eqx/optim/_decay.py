@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from .._core.trees import plain_path
 from ._filters import (
     Filter,
     FilterLike,
@@ -19,7 +20,6 @@ from ._filters import (
     select_among,
     trainable,
 )
-from ._leaves import plain_path
 from ._rules import OptimizerConfig, Rule
 
 _NORM_CLASS = re.compile(r"Norm(alization)?(\d+[dD])?$")

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from ._leaves import is_none, leaves_of, only, paths_of, pick, plain_path
+from .._core.trees import is_none, leaves_of, only, paths_of, pick, plain_path
 
 FilterLike: TypeAlias = Any
 """A `Filter`, a bool, a predicate of `(leaf)` or `(path, leaf)`, or a pytree of those."""

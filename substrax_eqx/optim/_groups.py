@@ -8,10 +8,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from .._core.trees import dotted, leaves_of, paths_of
 from ._buffers import non_trainable
 from ._decay import decay_filter, decayed
 from ._filters import PARAMETERS, FilterLike, check_filter, mask_over, select_among, trainable
-from ._leaves import dotted, leaves_of, paths_of
 from ._rules import (
     CLIP_FIELDS,
     OptimizerConfig,

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from .._core.trees import is_weak
 from ._optimizer import Model, Optimizer, steepest
 from ._state import LINE_SEARCHES, nodes
-from ._wrappers import SwitchState, is_weak
+from ._wrappers import SwitchState
 
 
 def _stored(state: optax.OptState, nothing: Any) -> Any:

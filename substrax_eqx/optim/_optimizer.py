@@ -9,15 +9,25 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int32, PyTree
 
+from .._core.trees import (
+    dotted,
+    is_narrow,
+    is_none,
+    leaves_of,
+    only,
+    paths_of,
+    pick,
+    replaced,
+    strongly_typed,
+    widened,
+)
 from ._buffers import leaving_alone, non_trainable
 from ._evaluation import keeping_slow_weights, prescribed_weights
 from ._filters import PARAMETERS, FilterLike, trainable
 from ._groups import DEFAULT, Groups, Recipe, resolve
-from ._leaves import dotted, is_narrow, leaves_of, only, paths_of, pick, replaced, widened
 from ._rules import OptimizerConfig, Rule
 from ._state import applied_rates
 from ._transformation import build
-from ._wrappers import strongly_typed
 
 Model = TypeVar("Model")
 
@@ -27,9 +37,10 @@ class Blueprint:
     """An optimizer's static part. It is compared by identity, so `jit` hashes it at no cost."""
 
     transformation: optax.GradientTransformationExtraArgs
+    given: optax.GradientTransformation | Recipe
     wrt: FilterLike
     trained: tuple[int, ...]
-    leaf_count: int
+    structure: Any  # Of the model, with `None` as a leaf.
     size: int  # Of the trained leaves, in elements.
     recipe: Recipe | None
     # The `id` of each trained leaf as it was given. While that model lives, these tell which of its
@@ -72,9 +83,10 @@ class Optimizer(eqx.Module):
         leaves = {i: jnp.asarray(leaf) for i, leaf in given.items()}
         self.blueprint = Blueprint(
             transformation=update,
+            given=transformation,
             wrt=wrt,
             trained=tuple(leaves),
-            leaf_count=len(leaves_of(model)),
+            structure=jax.tree.structure(model, is_leaf=is_none),
             size=sum(leaf.size for leaf in leaves.values()),
             recipe=recipe,
             leaf_ids=tuple(map(id, given.values())),
@@ -145,10 +157,11 @@ class Optimizer(eqx.Module):
 
     def _trained_leaves(self, tree: PyTree, role: str) -> dict[int, Any]:
         leaves = leaves_of(tree)
-        if len(leaves) != self.blueprint.leaf_count:
+        if len(leaves) != self.blueprint.structure.num_leaves:
             raise ValueError(
                 f"This {role} does not have the structure of the model that the optimizer was "
-                f"built on: it has {len(leaves)} leaves, not {self.blueprint.leaf_count}."
+                f"built on: it has {len(leaves)} leaves, not "
+                f"{self.blueprint.structure.num_leaves}."
             )
         for i in self.blueprint.trained:
             if leaves[i] is None:

@@ -7,26 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
+from .._core.trees import leaves_of, only, pick, squared_norm, widened
 from ._buffers import is_absent, leaving_alone
 from ._evaluation import keeping_slow_weights
 from ._groups import Group, Groups, Recipe, resolve
-from ._leaves import leaves_of, only, pick, widened
 from ._rules import OptimizerConfig, Rule, schedulable
 from ._state import has_line_search
 from ._wrappers import with_strong_state_types
-
-_SMALL = 4096
-
-
-def squared_norm(tree: PyTree) -> Array:
-    def of_leaf(x: Array) -> Array:
-        if x.size <= _SMALL:  # XLA's CPU backend vectorises a small dot, but not a small sum.
-            return jnp.vdot(x, x, precision=jax.lax.Precision.HIGHEST).real
-        return (x.conj() * x).real.sum()
-
-    return jnp.asarray(sum(map(of_leaf, jax.tree.leaves(tree))))
 
 
 def _clip_by_global_norm(max_norm: Any) -> optax.GradientTransformationExtraArgs:

@@ -9,6 +9,8 @@ import optax
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 from jaxtyping import Array, Int32, PyTree
 
+from .._core.trees import strongly_typed
+
 INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
 
 
@@ -22,14 +24,6 @@ def injected_paths(state: Any, prefix: KeyPath = ()) -> dict[KeyPath, bool]:
                 paths[*prefix, *path, GetAttrKey("hyperparams"), DictKey(name)] = name in scheduled
             paths |= injected_paths(node.inner_state, (*prefix, *path, GetAttrKey("inner_state")))
     return paths
-
-
-def is_weak(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | int | float | complex) and jax.typeof(leaf).weak_type
-
-
-def strongly_typed(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)) if is_weak(x) else x, tree)
 
 
 def with_strong_state_types(

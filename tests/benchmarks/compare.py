@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from substrax_eqx._plan.report import table
+from substrax_eqx._core.text import table
 from tests.benchmarks import peers, workloads
 from tests.benchmarks.timing import race
 

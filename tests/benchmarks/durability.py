@@ -8,8 +8,7 @@ from unittest import mock
 import numpy as np
 
 import substrax_eqx as sx
-from substrax_eqx._loop.member import Member
-from substrax_eqx._store.saver import Due
+from substrax_eqx._loop.observers.saving import Saving
 from tests.benchmarks import peers, workloads
 from tests.benchmarks.timing import in_new_process, seconds
 
@@ -57,14 +56,14 @@ class Clock(list):
 
 def large_save():
     work, clock = workloads.mlp((2048,) * 11, batch_size=8, batches=4), Clock()
-    save, blocked = Member.save, []
+    save, blocked = Saving.respond, []
 
-    def timed_save(member, what=Due.LATEST):
-        taken = seconds(lambda: save(member, what))
-        if what and member.result is None:
+    def timed_save(saving, run, answers):
+        taken = seconds(lambda: save(saving, run, answers))
+        if any(answers):
             blocked.append(taken)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Member, "save", timed_save):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Saving, "respond", timed_save):
         settings = {"run_dir": folder, "checkpoint_every": 40, "loggers": [clock], "log_every": 1}
         sx.train(
             peers.experiment_for(work)(),

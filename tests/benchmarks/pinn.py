@@ -5,7 +5,7 @@ import statistics
 import time
 
 import substrax_eqx as sx
-from substrax_eqx._plan.report import table
+from substrax_eqx._core.text import table
 from substrax_eqx.examples.pinn import Helmholtz, data
 from substrax_eqx.optim import OptimizerConfig
 

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from substrax_eqx._plan.report import table
+from substrax_eqx._core.text import table
 
 
 class Timing(NamedTuple):

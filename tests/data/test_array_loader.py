@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._data import feeds
+from substrax_eqx._data import sources
 from tests.common import Regression, assert_same_run, batches, dataset
 from tests.data.served import Recorder, recorded, served
 
@@ -23,9 +23,9 @@ def test_iterating_keeps_the_short_batch():
 @pytest.mark.parametrize("is_resident", [True, False])
 def test_an_unshuffled_epoch_starts_with_the_rows_that_the_last_left_out(is_resident, monkeypatch):
     if not is_resident:
-        monkeypatch.setattr(feeds, "_RESIDENT_BYTES_ON_CPU", 0)
+        monkeypatch.setattr(sources, "_RESIDENT_BYTES_ON_CPU", 0)
     start = sx.setup(Recorder(), sx.ArrayLoader(ROWS, 4), max_epochs=5)
-    assert (start.total_steps, start._plan.feed.left_out) == (10, 2)
+    assert (start.total_steps, start._plan.data.source.left_out) == (10, 2)
     middle = start.train(3)
     for run in (start, middle, middle):
         assert recorded(run.train()).tolist() == [*range(10)] * 4
@@ -47,7 +47,7 @@ def test_streamed_data_gives_the_same_run_as_resident_data(tmp_path, monkeypatch
         np.save(tmp_path / name, array)
     mapped = {name: np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in "xy"}
     resident = sx.train(Regression(), sx.ArrayLoader(dataset(), 8, shuffle=True), max_epochs=3)
-    monkeypatch.setattr(feeds, "_RESIDENT_BYTES_ON_CPU", 0)
+    monkeypatch.setattr(sources, "_RESIDENT_BYTES_ON_CPU", 0)
     streamed = sx.train(Regression(), sx.ArrayLoader(mapped, 8, shuffle=True), max_epochs=3)
     assert_same_run(streamed, resident)
 

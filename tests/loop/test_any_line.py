@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._step.programs import DONATED_BYTES
+from substrax_eqx._compile.program import DONATED_BYTES
 from substrax_eqx._store.directory import RunDirectory
 from tests.common import Regression, batches
 from tests.store.helpers import read_lines
 
 PACKAGE = Path(sx.__file__).parent
 DRIVER = [PACKAGE / "_loop/driver.py"]
-LOOP = [*PACKAGE.glob("_loop/*.py"), PACKAGE / "_data/stream.py", PACKAGE / "_store/saver.py"]
+LOOP = [*PACKAGE.glob("_loop/**/*.py"), PACKAGE / "_data/stream.py", PACKAGE / "_store/saver.py"]
 STEPS = 6
 
 

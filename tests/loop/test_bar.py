@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._loop.bar import status
+from substrax_eqx._loop.observers.bar import status
 from tests.common import Regression, batches
 
 

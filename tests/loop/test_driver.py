@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._step.programs import DONATED_BYTES
+from substrax_eqx._compile.program import DONATED_BYTES
 from tests.common import Regression, assert_same_run, batches, mlp, squared_error
 from tests.step.reference import distance
 from tests.store.scenarios import Manual

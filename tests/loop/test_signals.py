@@ -7,8 +7,8 @@ import warnings
 import pytest
 
 import substrax_eqx as sx
+from substrax_eqx._compile.program import DONATED_BYTES, Program
 from substrax_eqx._data.batches import BlockWriter
-from substrax_eqx._step.programs import DONATED_BYTES, Program
 from substrax_eqx._store import sealed
 from tests.common import Regression, assert_same_run, batches
 from tests.store.helpers import plain, saved_steps

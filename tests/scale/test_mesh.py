@@ -67,7 +67,7 @@ def test_predictions_come_in_order():
 @pytest.mark.parametrize("loader", [batches(), sx.ArrayLoader(dataset(), 8)], ids=type)
 def test_each_device_computes_its_part_of_the_batch(loader):
     run = sx.setup(Regression(), loader, mesh="all")
-    program = run._plan.training.for_block(run._plan.feed.first).compiled().as_text()
+    program = run._plan.training.for_block(run._plan.data.source.first).compiled().as_text()
     activations = [line for line in program.splitlines() if " tanh(" in line]
     assert activations
     assert all("f32[2,8]" in line or "f32[8,2]" in line for line in activations)
@@ -168,7 +168,7 @@ def test_the_model_keeps_its_own_sharding(make, names_mesh, fsdp):
     assert_close(run, train(model=mlp(jax.random.key(0))))
     weights = [x for x in jax.tree.leaves((run.params, run.optimizer)) if x.shape == (8, 3)]
     assert [x.addressable_shards[0].data.shape for x in weights] == [(4, 3), (4, 3)]
-    assert run._plan.task.placement.axis == "data"
+    assert run._plan.placement.axis == "data"
 
 
 def test_a_mesh_with_no_axis_for_data():

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._arrays import bits_of
-from substrax_eqx._placement import Placement
+from substrax_eqx._core.arrays import bits_of
+from substrax_eqx._core.placement import Placement
 from tests.common import assert_same_run, batches
 from tests.scale.experiments import Wide
 

@@ -184,7 +184,7 @@ def test_a_write_into_a_large_buffer_is_checked_and_undone_without_a_copy(write,
     np.testing.assert_array_equal(buffer, expected)
     assert run.skipped == 2
     assert_same_run(run, start.train(2).train(3).train())
-    program = start._plan.training.for_block(start._plan.feed.first).compiled()
+    program = start._plan.training.for_block(start._plan.data.source.first).compiled()
     assert program.memory_analysis().temp_size_in_bytes < expected.nbytes / 2
 
 

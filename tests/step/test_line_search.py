@@ -11,7 +11,7 @@ import pytest
 import substrax_eqx as sx
 from substrax_eqx.optim import Rule, switch_at
 from tests.common import Stateful, assert_same_run, batches
-from tests.plan.probes import STEPS, assert_same_state, group, refusal
+from tests.schedules.probes import STEPS, assert_same_state, group, refusal
 
 START = {"head": np.array([-1.2, 1.0, 0.5]), "stem": np.array([0.3])}
 

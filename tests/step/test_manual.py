@@ -12,7 +12,7 @@ import substrax_eqx as sx
 from substrax_eqx.optim import Optimizer, create_optimizer
 from substrax_eqx.testing import assert_max_compiles, assert_resumes
 from tests.common import Regression, Stateful, assert_same_run, batches, squared_error
-from tests.plan.probes import (
+from tests.schedules.probes import (
     Players,
     T,
     adamw,

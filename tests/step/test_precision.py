@@ -22,8 +22,10 @@ ALWAYS_ROUNDED = BF16 | {"compiler_options": {"xla_allow_excess_precision": Fals
 
 def product_types(run):
     """The operands' dtypes, in every matmul and convolution of training and of validation."""
-    programs = [run._plan.training.for_block(run._plan.feed.first)]
-    programs += [p for kind in run._plan.inference._programs.values() for p in kind.values()]
+    programs = [run._plan.training.for_block(run._plan.data.source.first)]
+    programs += [
+        p for kind in run._plan.evaluator.programs._programs.values() for p in kind.values()
+    ]
     text = "\n".join(program._lowered.as_text() for program in programs)
     text = re.sub(r".*HIGHEST.* -> tensor<f32>", "", text)  # The norm of the gradient.
     lines = re.findall(r"stablehlo\.(?:dot_general|convolution)\b.* : \((.*)\) ->", text)

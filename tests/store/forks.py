@@ -19,7 +19,7 @@ from pathlib import Path
 import jax
 
 import substrax_eqx as sx
-from substrax_eqx._step.programs import DONATED_BYTES
+from substrax_eqx._compile.program import DONATED_BYTES
 from substrax_eqx._store import sealed
 from tests.common import batches
 from tests.store import scenarios

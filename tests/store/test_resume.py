@@ -65,7 +65,7 @@ def test_the_directory_holds_the_report_settings_and_versions(tmp_path, caplog):
     path = tmp_path / "été 1" / "a [b]*?%20#|{c}:d"
     run = plain(run_dir=path, seed=3, log_every=4).train()
     info = json.loads((path / "run.json").read_text())
-    assert (info["format"], info["settings"]["seed"], info["settings"]["width"]) == (1, 3, 8)
+    assert (info["format"], info["settings"]["seed"], info["settings"]["width"]) == (2, 3, 8)
     assert info["versions"]["jax"] == jax.__version__
     assert (path / "report.txt").read_text("utf-8") == sx.binding_report(run) + "\n"
     assert [row["step"] for row in read_lines(path / "metrics.jsonl")] == [4, 8]

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import substrax_eqx as sx
-from substrax_eqx._store import saver
+from substrax_eqx._loop.observers import saving
 from tests.common import Regression, assert_same_run, batches
 from tests.scale.experiments import Wide
 from tests.store import scenarios
@@ -38,13 +38,13 @@ def test_without_validation_the_newest_are_kept(tmp_path):
 
 
 def test_by_default_time_brings_a_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "_PERIOD_SECONDS", 0)
+    monkeypatch.setattr(saving, "_PERIOD_SECONDS", 0)
     plain(run_dir=tmp_path, steps_per_call=4).train()
     assert saved_steps(tmp_path)[0] < 8
 
 
 def test_a_large_state_is_saved_on_time_once_its_buffer_is_ready(tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "_PERIOD_SECONDS", 0)
+    monkeypatch.setattr(saving, "_PERIOD_SECONDS", 0)
     unhurried = sx.every(1, lambda run: time.sleep(0.05))
     plain(Wide(), run_dir=tmp_path, callbacks=[unhurried]).train()
     assert saved_steps(tmp_path)[0] < 8

@@ -1,0 +1,1 @@
+"""What users call and hold. Only this layer sees all the others."""

@@ -1,0 +1,1 @@
+"""The one place that puts the parts of a run together."""

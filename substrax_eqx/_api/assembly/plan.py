@@ -1,0 +1,254 @@
+"""`setup`'s work: from what the user wrote to a plan, and the run's starting point."""
+
+import dataclasses
+import functools
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._core.arrays import Skeleton, abstract
+from ..._core.errors import SetupError, did_you_mean
+from ..._core.placement import Placement
+from ..._data.array_loader import ArrayLoader
+from ..._data.sources import ArraySource, BatchSource, open_source
+from ..._data.validation import ValidationSet
+from ..._experiment.checks import check_values
+from ..._experiment.chosen import ChosenSettings
+from ..._experiment.experiment import Experiment
+from ..._experiment.hooks import check_hooks
+from ..._experiment.settings import Settings
+from ..._loop.evaluation import Evaluator
+from ..._progress.horizon import Horizon
+from ..._progress.monitor import Monitor
+from ..._progress.snapshot import Progress, Snapshot
+from ..._schedules.bindings import Binder, Binding
+from ..._schedules.bound import BoundSchedules
+from ..._schedules.keys import read_keys
+from ..._schedules.resolver import Resolver
+from ..._schedules.sites import sites_of
+from ..._schedules.targets import Writable
+from ..._step.optimizers import Optimizers
+from ..._step.programs import InferencePrograms, TrainingPrograms
+from ..._step.state import TrainState
+from ..._step.task import Numerics, Task
+from .model import BuiltModel, root_keys
+from .modes import choose_mode
+from .optimizer_state import placed_mode
+from .ties import Tie, check_ties
+
+Rebind: TypeAlias = Callable[[list[Binding], Binder], list[Binding]]
+"""Lets a sweep or a trial change a run's bindings, given the means to bind keys of its own."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    """A run's loaders, opened."""
+
+    source: BatchSource
+    validation: ValidationSet | None
+
+    @classmethod
+    def opened(cls, loader: object, settings: Settings, placement: Placement) -> "RunData":
+        with placement.cluster.together():
+            source = open_source(loader, settings["seed"], placement)
+            validation = None
+            if settings["val"] is not None:
+                validation = ValidationSet(settings["val"], placement)
+        placement.cluster.check_same(_agreed_on(settings, source, loader))
+        return cls(source, validation)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """All the parts of a run but its snapshot. Each part gets from it only what it uses.
+
+    Attributes:
+        chosen: The settings.
+        horizon: The run's length.
+        data: Its loaders.
+        schedules: Its schedules.
+        training: The programs of its step.
+        evaluator: The programs of evaluation, with the arrays that no step changes.
+        directory: `run_dir`, made absolute in case the working directory changes.
+        ties: The arrays that the model held at several paths.
+        run_id: The same in every process that trains or resumes this run.
+        resumed_at: The step of the checkpoint that it was resumed from.
+        changes: What differs from that checkpoint's run.
+    """
+
+    chosen: ChosenSettings
+    horizon: Horizon
+    data: RunData
+    schedules: BoundSchedules
+    training: TrainingPrograms
+    evaluator: Evaluator
+    directory: Path | None
+    ties: Sequence[Tie]
+    run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    resumed_at: int = 0
+    changes: Sequence[str] = ()
+
+    @property
+    def settings(self) -> Settings:
+        return self.chosen.values
+
+    @property
+    def task(self) -> Task:
+        return self.evaluator.task
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.task.experiment
+
+    @property
+    def placement(self) -> Placement:
+        return self.task.placement
+
+    @property
+    def optimizers(self) -> Optimizers:
+        return self.training.rule.optimizers
+
+    @property
+    def monitor(self) -> Monitor:
+        return Monitor.of(self.settings["monitor"])
+
+    @property
+    def buffers(self) -> Sequence[str]:
+        """The paths of the parameters that the loss on the first batch gives no gradient."""
+        return self.training.records_of(self.data.source.first).buffers
+
+    def check_validation_names(self, names: Collection[str]) -> None:
+        """Refuses a validation that gives nothing, or not the value that the run depends on."""
+        if not names:
+            raise SetupError("val= has nothing to measure. Define loss() or metrics().")
+        settings = self.settings
+        is_needed = settings["monitor"] or settings["patience"] or self.schedules.on_plateau
+        if is_needed and self.monitor.name not in names:
+            raise SetupError(
+                f"monitor is {self.monitor.name!r}, but validation gives {', '.join(names)}."
+                + did_you_mean(self.monitor.name, names)
+            )
+
+
+def check_experiment(experiment: object) -> None:
+    """Raises `SetupError` unless this is an experiment with fit values and hooks."""
+    if not isinstance(experiment, Experiment):
+        fix = ""
+        if isinstance(experiment, type) and issubclass(experiment, Experiment):
+            fix = f" Write {experiment.__name__}()."
+        raise SetupError(f"Expected an instance of sx.Experiment, not {experiment!r:.80}.{fix}")
+    check_values(experiment)  # Again, since `eqx.tree_at` skips the checks.
+    check_hooks(experiment)
+
+
+def numerics_of(settings: Settings) -> Numerics:
+    return Numerics(
+        autocasts=settings["precision"] == "bfloat16",
+        cpu_rewrites=settings["cpu_rewrites"],
+        compiler_options=settings["compiler_options"] or {},
+    )
+
+
+def make_plan(
+    experiment: Experiment,
+    chosen: ChosenSettings,
+    built: BuiltModel,
+    data: RunData,
+    rebind: Rebind = lambda bindings, binder: bindings,
+) -> tuple[Plan, Snapshot]:
+    """Resolves everything, and traces no hook yet.
+
+    For a model of mere types, the snapshot's state is of types too, and nothing large is allocated.
+    """
+    settings = chosen.values
+    horizon = Horizon.of(
+        max_epochs=settings["max_epochs"],
+        max_steps=settings["max_steps"],
+        accum=settings["accum"],
+        batches=data.source.length,
+    )
+    entries = settings["schedules"]
+    keys = read_keys(experiment.schedules() if entries is None else entries)
+    mode = placed_mode(functools.partial(choose_mode, experiment, settings, keys=keys), built)
+    skeleton, optimizer_leaves = Skeleton.of(mode.optimizers)
+    optimizers = Optimizers(skeleton, mode.places)
+    task, context, state = Task.split(
+        experiment,
+        built.model,
+        built.layer_state,
+        changing=mode.changing,
+        key=root_keys(settings["seed"])[1],
+        placement=built.placement,
+        numerics=numerics_of(settings),
+    )
+
+    sites = sites_of(mode.optimizers)
+    inputs = Writable(task.fields, abstract(optimizer_leaves))
+    binder = Binder(Resolver(type(experiment), sites), inputs, horizon.total)
+    schedules = BoundSchedules(rebind(binder.bind(keys), binder), sites, inputs, settings["ema"])
+    if schedules.on_plateau and data.validation is None:
+        key = schedules.on_plateau[0].key
+        raise SetupError(f"on_plateau, in '{key}', needs val=, which is not given.")
+    for position, value in schedules.optimizer_constants.items():
+        optimizer_leaves[position] = task.placement.put_like(value, optimizer_leaves[position])
+    state = state._replace(optimizer=optimizer_leaves)
+    if schedules.keeps_average:
+        state = with_average(task, state, weight=0)
+
+    rule = mode.rule(task, optimizers)
+    run_dir = settings["run_dir"]
+    plan = Plan(
+        chosen=chosen,
+        horizon=horizon,
+        data=data,
+        schedules=schedules,
+        training=TrainingPrograms(
+            rule, state, slots=schedules.slots, rows=schedules.rows, accum=settings["accum"]
+        ),
+        evaluator=Evaluator(task, context, InferencePrograms(task, optimizers)),
+        directory=None if run_dir is None else Path(run_dir).expanduser().absolute(),
+        ties=built.ties,
+    )
+    progress = Progress(device_values=schedules.device_constants, bookmark=data.source.start)
+    return plan, Snapshot(state, progress)
+
+
+def with_average(task: Task, state: TrainState, weight: float) -> TrainState:
+    """The state with a moving average that starts from its present arrays."""
+    return task.average.started(
+        state, task.placement.put(np.asarray(weight, jnp.result_type(float)))
+    )
+
+
+def trace_hooks(plan: Plan) -> None:
+    """Traces the hooks on the first batches, which finds their mistakes before any compile."""
+    state = plan.training.carry_types.state
+    trained = set(plan.task.model.names[: len(state.params)]) - set(plan.buffers)
+    if plan.training.rule.trains_all_params:
+        check_ties(plan.ties, trained)
+    if plan.data.validation is not None:
+        names = plan.evaluator.scalar_names(state, plan.data.validation.first)
+        if names is not None:
+            plan.check_validation_names(names)
+
+
+def _agreed_on(settings: Settings, source: BatchSource, loader: object) -> dict[str, object]:
+    """What every process of a run must have alike."""
+    lengths = [source.length, settings["max_epochs"], settings["max_steps"], settings["accum"]]
+    pauses = [settings["val"] is None, settings["run_dir"] is None]
+    pauses += [settings["val_every"], settings["checkpoint_every"]]
+    pauses += [callback.period for callback in settings["callbacks"]]
+    first_rows = []
+    if isinstance(source, ArraySource) and isinstance(loader, ArrayLoader):
+        first_rows = jax.tree.map(lambda array: array[:1], loader.arrays)
+    return {
+        "the seed": settings["seed"],
+        "the number of steps": lengths,
+        "the steps that validate, save or call back": pauses,
+        "the data of the ArrayLoader, which takes the whole data set": first_rows,
+    }

@@ -1,0 +1,1 @@
+"""Programs: tracing afresh, reading and rewriting a trace, compiling, and caching."""

@@ -1,0 +1,1 @@
+"""What happens between steps: validation, the best run, callbacks, logs and checkpoints."""

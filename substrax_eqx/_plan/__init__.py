@@ -1,1 +1,0 @@
-"""Everything that `setup` resolves and checks, once."""

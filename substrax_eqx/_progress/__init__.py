@@ -1,0 +1,1 @@
+"""Where a run stands: its history, its best score so far, and its arrays at one step."""

@@ -1,0 +1,42 @@
+"""A run at one step: its arrays, and everything on the host that its future depends on."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._data.stream import Bookmark
+from .._step.state import TrainState
+from .history import History
+from .monitor import Standing
+
+StopReason: TypeAlias = Literal[
+    "horizon", "patience", "callback", "until", "interrupted", "diverged", "error"
+]
+"""Why training stopped. Where several hold at one step, the first of them is given."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Progress:
+    """All that the host knows of a run at one step."""
+
+    step: int = 0
+    skipped: int = 0
+    streak: int = 0  # Skipped steps in a row.
+    validated: int = 0  # The step of the last validation.
+    callbacks_owed: int = 0  # Those of this step that an exception kept from being called.
+    history: History = dataclasses.field(default_factory=History)
+    # The Device fields that schedules have set, as last applied.
+    device_values: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    bookmark: Bookmark | None = None  # The loader's place, at or before this step.
+    standing: Standing = dataclasses.field(default_factory=Standing)
+    best: "Snapshot | None" = None
+    stop_reason: StopReason | None = None
+
+
+class Snapshot(NamedTuple):
+    """All that a run needs in order to go on."""
+
+    state: TrainState
+    progress: Progress

@@ -1,0 +1,250 @@
+"""All that the trainer knows of an `Optimizer`. It imports no other private part of `optim`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias
+
+import jax
+import optax
+from jaxtyping import Array, ArrayLike, PyTree
+
+from .._core.trees import widened
+from ._buffers import is_absent, leaving_alone
+from ._evaluation import prescribed_weights, prescribes_weights
+from ._groups import DEFAULT, Group
+from ._optimizer import UPDATE_SCOPE, Optimizer
+from ._rules import CLIP_FIELDS, Rule, nonschedulable, schedulable
+from ._state import applied_rates, has_line_search, hyperparameters, line_search_notes, nodes
+from ._transformation import build
+
+__all__ = ["CLIP_FIELDS", "DEFAULT", "UPDATE_SCOPE", "OptimizerDescription", "RuleDescription"]
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RuleDescription:
+    """One rule that an optimizer applies, or its clip.
+
+    Attributes:
+        group: The name of its group, or `None` for the clip.
+        positions: For each injected field, where its values are among the optimizer's leaves.
+        initial: The value at each of those positions.
+        scheduled: The fields that follow an optax schedule inside the optimizer.
+        size: How many numbers it trains. Unknown for one part of a raw transformation.
+        rule: What the user asked for. `None` for a clip, and in a raw transformation.
+        ratio: The group's ratio to the base rate. At 0 it is frozen.
+        anchor: What decay pulls toward.
+        has_own_decay: Whether the group sets its `weight_decay` itself.
+        decayed: How many of its leaves are decayed.
+        kept_from_decay: The paths of the others, for a rule that decays.
+    """
+
+    group: str | None
+    positions: Mapping[str, list[int]]
+    initial: Mapping[int, Any]
+    scheduled: frozenset[str]
+    size: int | None = None
+    rule: Rule | None = None
+    ratio: float = 1.0
+    anchor: Literal["zero", "init", "model"] = "zero"
+    has_own_decay: bool = False
+    decayed: int = 0
+    kept_from_decay: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "the optax transformation" if self.rule is None else self.rule.name
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.ratio == 0
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        """The fields that are built into the program."""
+        if self.rule is None:
+            return frozenset()
+        # Momentum that was left out is absent, not fixed: it would need state of its own.
+        return nonschedulable(self.rule) - ({"momentum"} - self.rule.fields.keys())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OptimizerDescription:
+    """Answers the trainer's questions about one optimizer, whose leaves may be of any kind."""
+
+    optimizer: Optimizer
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it wraps a transformation as given, whose numbers are hidden in closures."""
+        return self.optimizer.blueprint.recipe is None
+
+    @property
+    def given_transformation(self) -> object:
+        """What a raw optimizer was built on, without the adapter's wrappers."""
+        return self.optimizer.blueprint.given
+
+    @property
+    def trained(self) -> tuple[int, ...]:
+        """The positions of the leaves that it trains, in the model that it was built on."""
+        return self.optimizer.blueprint.trained
+
+    @property
+    def leaf_ids(self) -> tuple[int, ...]:
+        """The `id` of each of those leaves, as it was given."""
+        return self.optimizer.blueprint.leaf_ids
+
+    @property
+    def clip(self) -> Mapping[str, float]:
+        """The config's threshold, under optax's name for it."""
+        recipe = self.optimizer.blueprint.recipe
+        return {} if recipe is None else recipe.clip
+
+    @property
+    def state_types(self) -> list[str]:
+        """The names of the states in its transformation, which tell its kind."""
+        return re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(self.optimizer)))
+
+    @property
+    def has_line_search(self) -> bool:
+        return has_line_search(self.optimizer.opt_state)
+
+    @property
+    def moves_after_search(self) -> bool:
+        """Whether a chain goes on after a line search, which makes its stored gradient stale."""
+        return _moves_after_search(self.optimizer.opt_state)
+
+    @property
+    def line_search_notes(self) -> list[Any]:
+        """The leaves in which line searches report on their trials. No update reads them."""
+        return line_search_notes(self.optimizer.opt_state)
+
+    @property
+    def prescribes_weights(self) -> bool:
+        """Whether it is to be evaluated at other weights than it trains."""
+        return prescribes_weights(self.optimizer.opt_state)
+
+    @property
+    def statics(self) -> object:
+        """What a trace reads from it beside its leaves. Equal for two that trace alike."""
+        recipe = self.optimizer.blueprint.recipe
+        if recipe is None:
+            return self.optimizer.blueprint  # It equals no other.
+        groups = [(name, _statics_of(group)) for name, group in recipe.groups.items()]
+        return list(recipe.clip), recipe.dtype, sorted(recipe.non_trainable), groups
+
+    def rules(self) -> list[RuleDescription]:
+        """Each group's rule, then the clip if it was built from a config."""
+        recipe = self.optimizer.blueprint.recipe
+        found = hyperparameters(self.optimizer)
+        leaves = jax.tree.leaves(self.optimizer)
+
+        def described(group: str | None, **facts: Any) -> RuleDescription:
+            if group is None:
+                own = [value for value in found if value.field in self.clip]
+            else:
+                own = [v for v in found if v.group == group and v.field not in self.clip]
+            positions: dict[str, list[int]] = {}
+            for value in own:
+                positions.setdefault(value.field, []).append(value.position)
+            initial = {value.position: leaves[value.position] for value in own}
+            scheduled = frozenset(value.field for value in own if value.scheduled)
+            return RuleDescription(group, positions, initial, scheduled, **facts)
+
+        if recipe is None:
+            names = list(dict.fromkeys(value.group for value in found)) or [DEFAULT]
+            size = self.optimizer.blueprint.size if len(names) == 1 else None
+            return [described(name, size=size) for name in names]
+        groups = recipe.groups.items()
+        rules = [described(name, **_facts_of(group, recipe.paths)) for name, group in groups]
+        return [*rules, described(None)]
+
+    def rates(self) -> dict[tuple[str, ...], Array]:
+        """The rates that the last update applied: under `()`, or under their group's name."""
+        rates = applied_rates(self.optimizer.opt_state)
+        if self.is_raw and len(rates) == 1:
+            return dict.fromkeys([()], *rates.values())
+        return {() if group == DEFAULT else (group,): rate for group, rate in rates.items()}
+
+    def prescribed_weights(self, params: Mapping[int, Array]) -> dict[int, Array]:
+        """The weights to evaluate, given the trained leaves by position. Dtypes are kept."""
+        wide = {i: widened(leaf) for i, leaf in params.items()} | self.optimizer.master
+        weights = prescribed_weights(self.optimizer.opt_state, wide)
+        return {i: weights[i].astype(leaf.dtype) for i, leaf in params.items()}
+
+    def companions(self) -> list[tuple[Any, int]]:
+        """The leaves that go with one parameter, such as its moments, each with its position."""
+        structure = self.optimizer.blueprint.structure
+
+        def mirrors_model(node: object) -> bool:
+            return jax.tree.structure(node, is_leaf=is_absent) == structure
+
+        found = [(leaf, i) for i, leaf in self.optimizer.master.items()]
+        trees = jax.tree.leaves(self.optimizer.opt_state, is_leaf=mirrors_model)
+        for tree in filter(mirrors_model, trees):
+            leaves = jax.tree.leaves(tree, is_leaf=is_absent)
+            found += [(leaves[i], i) for i in self.trained if not is_absent(leaves[i])]
+        return found
+
+    def update(
+        self, params: PyTree, gradients: PyTree, loss: ArrayLike, squared_norm: ArrayLike
+    ) -> tuple[PyTree, Optimizer]:
+        """`Optimizer.update`, with what the step already knows."""
+        if self.is_raw:
+            return self.optimizer.update(params, gradients, value=loss)
+        return self.optimizer.update(params, gradients, value=loss, squared_norm=squared_norm)
+
+    def wrapped(self, wrap: Callable[[Transformation], Transformation]) -> Optimizer:
+        """The optimizer with a wrapper around its transformation, which must keep the state."""
+        blueprint = self.optimizer.blueprint
+        changed = dataclasses.replace(blueprint, transformation=wrap(blueprint.transformation))
+        return self.optimizer.replace(blueprint=changed)
+
+    def sparing(self, positions: Collection[int]) -> Optimizer:
+        """The optimizer, made to leave these leaves alone in a step that gives them no gradient."""
+        return self.wrapped(lambda inner: leaving_alone(inner, positions, unless_reached=True))
+
+    def with_field(self, group: str, field: str, value: object, model: PyTree = None) -> Optimizer:
+        """With one argument of one rule replaced. Given the model, its state is built anew."""
+        blueprint = self.optimizer.blueprint
+        assert blueprint.recipe is not None
+        recipe = blueprint.recipe.with_field(group, field, value)
+        if model is not None:
+            return Optimizer(model, recipe, blueprint.wrt)
+        changed = dataclasses.replace(blueprint, transformation=build(recipe), recipe=recipe)
+        return self.optimizer.replace(blueprint=changed)
+
+
+def _facts_of(group: Group, paths: tuple[str, ...]) -> dict[str, object]:
+    kept = []
+    if group.rule.mask_argument is not None and not group.frozen:
+        kept = [paths[i] for i in group.members if i not in group.decayed]
+    return {
+        "size": group.size,
+        "rule": group.rule,
+        "ratio": group.ratio,
+        "anchor": group.anchor if isinstance(group.anchor, str) else "model",
+        "has_own_decay": group.own_decay,
+        "decayed": len(group.decayed),
+        "kept_from_decay": tuple(kept),
+    }
+
+
+def _statics_of(group: Group) -> object:
+    """An injected number lives in the state, and so does an anchor, so neither counts here."""
+    rule = group.rule
+    injected = [name for name in schedulable(rule) if not callable(rule.fields[name])]
+    fields = {**rule.fields, **dict.fromkeys(injected)}
+    ratio = group.frozen if "learning_rate" in injected else group.ratio
+    is_anchored = not (isinstance(group.anchor, str) and group.anchor == "zero")
+    return rule.factory, fields, injected, ratio, is_anchored, group.members, sorted(group.decayed)
+
+
+def _moves_after_search(state: optax.OptState) -> bool:
+    for _, node in nodes(state, tuple):
+        is_chain = type(node) is tuple  # Any other state is a named tuple.
+        if (is_chain and has_line_search(node[:-1])) or _moves_after_search(list(node)):
+            return True
+    return False
