@@ -39,6 +39,7 @@ class RuleDescription:
         has_own_decay: Whether the group sets its `weight_decay` itself.
         decayed: How many of its leaves are decayed.
         kept_from_decay: The paths of the others, for a rule that decays.
+        maximize: Whether the group ascends the loss.
     """
 
     group: str | None
@@ -52,6 +53,7 @@ class RuleDescription:
     has_own_decay: bool = False
     decayed: int = 0
     kept_from_decay: tuple[str, ...] = ()
+    maximize: bool = False
 
     @property
     def name(self) -> str:
@@ -229,6 +231,7 @@ def _facts_of(group: Group, paths: tuple[str, ...]) -> dict[str, object]:
         "has_own_decay": group.own_decay,
         "decayed": len(group.decayed),
         "kept_from_decay": tuple(kept),
+        "maximize": group.maximize,
     }
 
 
@@ -239,7 +242,8 @@ def _statics_of(group: Group) -> object:
     fields = {**rule.fields, **dict.fromkeys(injected)}
     ratio = group.frozen if "learning_rate" in injected else group.ratio
     is_anchored = not (isinstance(group.anchor, str) and group.anchor == "zero")
-    return rule.factory, fields, injected, ratio, is_anchored, group.members, sorted(group.decayed)
+    leaves = group.members, sorted(group.decayed)
+    return rule.factory, fields, injected, ratio, is_anchored, group.maximize, leaves
 
 
 def _moves_after_search(state: optax.OptState) -> bool:

@@ -37,6 +37,7 @@ class ParamGroup:
         weight_decay: The group's own decay, for a rule that has one.
         anchor: What decay pulls toward: `"zero"`, `"init"` (the starting weights) or a model.
         rule: Another optimizer type, or a `Rule`, for this group alone.
+        maximize: Whether the group ascends the loss. Decay still pulls toward the anchor.
     """
 
     where: FilterLike
@@ -46,9 +47,12 @@ class ParamGroup:
     weight_decay: float | None = None
     anchor: Literal["zero", "init"] | PyTree = "zero"
     rule: OptimizerType | Rule | None = None
+    maximize: bool = False
 
     def __post_init__(self) -> None:
         check_filter(self.where, "ParamGroup")
+        if not isinstance(self.maximize, bool):
+            raise TypeError(f"A ParamGroup's maximize is True or False, not {self.maximize!r}.")
         if self.learning_rate is not None and self.ratio is not None:
             raise ValueError("Give a ParamGroup learning_rate or ratio, not both.")
         for name in ("learning_rate", "ratio", "weight_decay"):
@@ -75,6 +79,7 @@ class Group:
     members: tuple[int, ...]
     decayed: frozenset[int]
     size: int
+    maximize: bool
 
     @property
     def frozen(self) -> bool:
@@ -237,6 +242,7 @@ def resolve(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> Re
             members=tuple(sorted(members)),
             decayed=frozenset(decays & members),
             size=sum(leaves[i].size for i in members),
+            maximize=spec.maximize,
         )
     clip = {
         field: float(value)

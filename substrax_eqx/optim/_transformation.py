@@ -140,6 +140,11 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
             for name, rule in rules.items()
         }
         for name, state in states.items():
+            if has_line_search(state) and recipe.groups[name].maximize:
+                raise ValueError(
+                    f"Group {name!r} sets maximize, but its line search looks for a lower loss. "
+                    "Negate the loss instead, or use a rule without a line search."
+                )
             if has_line_search(state) and len(recipe.groups[name].members) < len(trained):
                 raise ValueError(
                     f"Group {name!r} has a line search, which must move every trained parameter. "
@@ -155,8 +160,11 @@ def build(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         steps, states = {}, {}
         for name, rule in rules.items():
             members = recipe.groups[name].members
+            gradients = part(clipped, members)
+            if recipe.groups[name].maximize:
+                gradients = jax.tree.map(jnp.negative, gradients)
             step, states[name] = rule.update(
-                part(clipped, members), state.groups[name], part(params, members), **extra
+                gradients, state.groups[name], part(params, members), **extra
             )
             steps |= pick(step, members)
         for i, gradient in enumerate(leaves_of(updates)):
