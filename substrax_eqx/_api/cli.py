@@ -22,6 +22,9 @@ def cli(
 ) -> Run:
     """Parses flags for the experiment's fields and the settings, trains, and prints the run.
 
+    `--config FILE` reads their values from YAML, TOML or JSON, and flags override those. A horizon
+    given in either place replaces both `max_steps` and `max_epochs`.
+
     Args:
         experiment_class: A subclass of `Experiment`. Its plain fields become flags.
         data: Gives the experiment's loaders: `train`, `(train, val)`, or a dict of those.
@@ -31,7 +34,7 @@ def cli(
         The trained run.
 
     Raises:
-        SystemExit: After `--help`, a wrong flag, a setup error, divergence or Ctrl-C.
+        SystemExit: After `--help`, a wrong flag or file, a setup error, divergence or Ctrl-C.
     """
     is_class = isinstance(experiment_class, type) and issubclass(experiment_class, Experiment)
     if not (is_class and callable(data)):
@@ -39,8 +42,8 @@ def cli(
             "sx.cli takes an experiment's class, not an instance, and a function from the "
             "experiment to its loaders, as in sx.cli(Digits, lambda experiment: loader)."
         )
-    flags = parse_flags(experiment_class, args)
     try:
+        flags = parse_flags(experiment_class, args)
         experiment = experiment_class(**flags.fields)
         loader, val = _loaders(data(experiment))
         run = train(experiment, loader, val=val, **flags.settings)

@@ -1,16 +1,12 @@
 """The command line's flags: one for each plain field of an experiment, and for most settings."""
 
-import ast
-import contextlib
-import copy
+import argparse
 import dataclasses
 import enum
 import inspect
-import itertools
-import textwrap
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +14,19 @@ import equinox as eqx
 
 from .._core.errors import import_extra
 from .._core.secrets import Redaction, is_wholly_hidden, names_a_credential, redacted
+from .._experiment.docstrings import field_docstrings
 from .._experiment.experiment import Experiment
-from .._experiment.markers import fields_of, mentioned
+from .._experiment.markers import Marker, fields_of, mentioned
 from .._experiment.settings import SETTINGS, TYPES, Settings
+from .config_file import Expected, read_config
 
 _PLAIN_TYPES = (int, float, str, Path, type(None), enum.Enum, Sequence, Mapping, frozenset)
+_HORIZONS = ("max_steps", "max_epochs")
+_CONFIG_HELP = "A YAML, TOML or JSON file of values for these flags. A flag overrides it."
 
 
 class Flags(NamedTuple):
-    """What a command line says."""
+    """What a command line and its config file say."""
 
     fields: dict[str, Any]
     """Each field of the experiment that has a flag."""
@@ -34,41 +34,128 @@ class Flags(NamedTuple):
     """The other settings, where they differ from their defaults."""
 
 
-def parse_flags(cls: type[Experiment], args: Sequence[str] | None) -> Flags:
-    """Reads `args`, or the command line's. On `--help` or a wrong flag, it prints and exits."""
-    tyro = import_extra("tyro", "cli")
-    own_hints = {name: field.hint for name, field in fields_of(cls).items()}
-    settings = [
-        _as_field(name) for name in SETTINGS if SETTINGS[name].flag and name not in own_hints
-    ]
-    hints = {field.name: field.type for field in settings} | own_hints
-    helps = _field_docstrings([Settings]) | _field_docstrings(
-        cls.__mro__[: cls.__mro__.index(Experiment)]
-    )
-    fields = [f for f in dataclasses.fields(cls) if f.init and _fits_a_flag(hints[f.name])]
+class _Flag(NamedTuple):
+    """One field or setting, as the command line offers it."""
 
-    flags = []
-    for field in fields + settings:
-        hint = typing.Annotated[hints[field.name], tyro.conf.arg(help=helps.get(field.name))]
-        flags.append((field.name, hint, copy.copy(field)))
-    options = dataclasses.make_dataclass("Options", flags, kw_only=True)
+    hint: Any
+    default: object  # `dataclasses.MISSING` makes it required.
+    help: str | None
+    is_shown: bool = True  # False for a field that is declared `repr=False`.
+
+
+def parse_flags(cls: type[Experiment], args: Sequence[str] | None) -> Flags:
+    """Reads `args`, or the command line's. On `--help` or a wrong flag, it prints and exits.
+
+    Raises:
+        SetupError: For a mistake in the config file.
+    """
+    fields = _flags_of_fields(cls)
+    settings = _flags_of_settings(cls)
+    flags = fields | settings
+    config_flag = _config_flag(flags)
+    early = _early_flags(config_flag, args)
+    from_file = {}
+    if early.config is not None:
+        expected = {name: Expected(flag.hint, flag.default, cls) for name, flag in flags.items()}
+        from_file = read_config(early.config, expected)
+    for name, value in from_file.items():
+        flags[name] = flags[name]._replace(default=value)
+
+    values = _parsed(flags, config_flag, args, _description(cls))
+    keywords = {name: values[name] for name in settings if values[name] != settings[name].default}
+    on_command_line = [name for name in _HORIZONS if getattr(early, name) is not None]
+    for name in _replaced_horizons(cls, on_command_line, from_file):
+        keywords.pop(name, None)
+        if name in fields_of(cls):
+            keywords[name] = None
+    return Flags(fields={name: values[name] for name in fields}, settings=keywords)
+
+
+def _flags_of_fields(cls: type[Experiment]) -> dict[str, _Flag]:
+    helps = {
+        name: text for name, text in field_docstrings(Settings).items() if _is_setting(cls, name)
+    }
+    for owner in reversed(cls.__mro__[: cls.__mro__.index(Experiment)]):
+        helps |= field_docstrings(owner)
+    flags = {}
+    for field in dataclasses.fields(cls):
+        hint = fields_of(cls)[field.name].hint
+        if field.init and _fits_a_flag(hint):
+            default = field.default
+            if field.default_factory is not dataclasses.MISSING:
+                default = field.default_factory()
+            flags[field.name] = _Flag(hint, default, helps.get(field.name), field.repr)
+    return flags
+
+
+def _flags_of_settings(cls: type[Experiment]) -> dict[str, _Flag]:
+    """A field of the same name keeps the flag for itself."""
+    helps = field_docstrings(Settings)
+    flags = {}
+    for name, setting in SETTINGS.items():
+        if setting.flag and name not in fields_of(cls):
+            hint = setting.flag
+            if setting.flag is True:
+                hint = TYPES[name]
+            flags[name] = _Flag(hint, setting.default, helps.get(name))
+    return flags
+
+
+def _is_setting(cls: type[Experiment], name: str) -> bool:
+    """Whether the flag with a setting's name gives that setting, and not an unrelated field."""
+    field = fields_of(cls).get(name)
+    return field is None or (field.marker is Marker.HOST and SETTINGS[name].from_field)
+
+
+def _config_flag(flags: Mapping[str, _Flag]) -> str:
+    """A field named `config` keeps that flag. A dataclass needs only `--config.<name>`."""
+    own = flags.get("config")
+    if own is None or any(map(dataclasses.is_dataclass, mentioned(own.hint))):
+        return "config"
+    return "config-file"
+
+
+def _early_flags(config_flag: str, args: Sequence[str] | None) -> argparse.Namespace:
+    """What tyro cannot tell: the file that holds its defaults, and which horizons were typed."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{config_flag}", dest="config", type=Path, metavar="FILE")
+    for name in _HORIZONS:
+        parser.add_argument(f"--{name.replace('_', '-')}", f"--{name}", dest=name, nargs="*")
+    return parser.parse_known_args(args)[0]
+
+
+def _replaced_horizons(cls: type[Experiment], *sources: Collection[str]) -> list[str]:
+    """The first of these sources that names a horizon replaces both: the other is switched off."""
+    horizons = [name for name in _HORIZONS if _is_setting(cls, name)]
+    for named in sources:
+        if any(name in named for name in horizons):
+            return [name for name in horizons if name not in named]
+    return []
+
+
+def _parsed(
+    flags: Mapping[str, _Flag], config_flag: str, args: Sequence[str] | None, description: str
+) -> dict[str, Any]:
+    """The value of each flag, from tyro, which reads them into a dataclass."""
+    tyro = import_extra("tyro", "cli")
+    members = []
+    for name, flag in flags.items():
+        hint = typing.Annotated[flag.hint, tyro.conf.arg(help=flag.help)]
+        members.append((name, hint, _as_field(flag)))
+    config = tyro.conf.arg(name=config_flag, metavar="FILE", help=_CONFIG_HELP)
+    members.append(("file_of_flags", typing.Annotated[Path | None, config], None))
+    options = dataclasses.make_dataclass("Options", members, kw_only=True)
 
     registry = tyro.constructors.ConstructorRegistry()
     registry.struct_rule(_SecretDefaults(tyro))
     with registry:
-        values = vars(tyro.cli(options, args=args, description=_description(cls)))
-    return Flags(
-        fields={f.name: values[f.name] for f in fields},
-        settings={f.name: values[f.name] for f in settings if values[f.name] != f.default},
-    )
+        return vars(tyro.cli(options, args=args, description=description))
 
 
-def _as_field(name: str) -> dataclasses.Field[Any]:
-    """A setting, in the form that an experiment's fields have."""
-    setting = SETTINGS[name]
-    hint = TYPES[name] if setting.flag is True else setting.flag
-    holder = dataclasses.make_dataclass("Holder", [(name, hint, setting.default)])
-    return dataclasses.fields(holder)[0]
+def _as_field(flag: _Flag) -> Any:
+    if flag.default is dataclasses.MISSING:
+        return dataclasses.field(repr=flag.is_shown)
+    return dataclasses.field(default_factory=lambda: flag.default, repr=flag.is_shown)
 
 
 class _SecretDefaults:
@@ -115,19 +202,6 @@ def _description(cls: type) -> str:
     if written and not is_generated:
         return inspect.cleandoc(written)
     return f"Trains {cls.__name__}."
-
-
-def _field_docstrings(classes: Sequence[type]) -> dict[str, str]:
-    """The string under each field. Only the source has these, so they may be out of reach."""
-    found = {}
-    for owner in reversed(classes):
-        with contextlib.suppress(OSError, TypeError, SyntaxError):
-            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
-            for pair in itertools.pairwise(definition.body):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        found[name] = inspect.cleandoc(text)
-    return found
 
 
 def _fits_a_flag(hint: Any) -> bool:

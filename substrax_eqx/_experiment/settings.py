@@ -151,7 +151,6 @@ class Settings(TypedDict, total=False):
             accepts=_names_a_direction,
             needs="val",
             from_field=True,
-            flag=tuple[str, Literal["min", "max"]] | None,
         ),
     ]
     """The validation value that ranks the run, with its direction. By default, the lowest loss."""
