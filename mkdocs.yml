@@ -31,12 +31,17 @@ plugins:
             show_source: false
             show_symbol_type_heading: true
 extra_css: [tables.css]
+hooks: [docs/settings_table.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 
 nav:
   - Overview: index.md
   - Manual:
       - experiments.md
       - training.md
+      - settings.md
       - data.md
       - optimization.md
       - schedules.md

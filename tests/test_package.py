@@ -3,9 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import pytest
 
 import substrax_eqx as sx
+from tests.common import batches, mlp, squared_error
 
 IMPORT = """
 import json, os, sys
@@ -98,13 +100,34 @@ print(run, run.model, run.history["val/accuracy"].max())
 assert_frozen(run, run.train(), Where(lambda m: m.layers))
 sx.cli(Digits, lambda experiment: sx.ArrayLoader(train_set, experiment.width))
 assert_type(Digits(width=3).smoothing, float)
+assert_type(run.model, Any)
+
+
+class Typed(sx.Experiment[eqx.nn.MLP]):
+    width: sx.GraphConst[int] = 8
+
+
+typed = sx.setup(Typed(width=4), [], max_epochs=3, accum=2, precision="bfloat16")
+assert_type(typed.model, eqx.nn.MLP)
+assert_type(typed.train().best().eval_model, eqx.nn.MLP)
+assert_type(sx.train(Typed(), []).model, eqx.nn.MLP)
+assert_type(sx.sweep(Typed(), [], {"seed": [0, 1]}, accum=2).best().model, eqx.nn.MLP)
+assert_type(sx.load(Typed(), "runs/a").model, eqx.nn.MLP)
+settings: sx.Settings = {"max_steps": 3, "monitor": ("accuracy", "max")}
+sx.train(Typed(), [], **settings)
 
 Digits(width="wide")  # wrong
 Digits(widht=3)  # wrong
 Digits(3)  # wrong
 WithKeywords()  # wrong
 run.histroy  # wrong
+typed.model.layres  # wrong
 """
+USER_FILE += "".join(
+    f"sx.{function}(Digits(), [], {keyword})  # wrong\n"
+    for function in ("train", "setup", "sweep")
+    for keyword in ("max_epoch=3", 'accum="two"', 'precision="fp16"')
+)
 
 
 def test_a_users_file_passes_pyright(tmp_path):
@@ -118,3 +141,17 @@ def test_a_users_file_passes_pyright(tmp_path):
     errors = {d["range"]["start"]["line"]: d["message"] for d in found if d["severity"] == "error"}
     wrong = {i for i, line in enumerate(USER_FILE.split("\n")) if line.endswith("# wrong")}
     assert errors.keys() == wrong, errors
+
+
+@pytest.mark.parametrize("base", [sx.Experiment, sx.Experiment[eqx.nn.MLP]], ids=["bare", "typed"])
+def test_an_experiment_may_name_the_type_of_its_model(base):
+    class Fit(base):
+        width: sx.GraphConst[int] = 4
+
+        def build_model(self, key):
+            return mlp(key, self.width)
+
+        def loss(self, model, batch):
+            return squared_error(model, batch)
+
+    assert sx.setup(Fit(width=5), batches()).model.width_size == 5
