@@ -252,6 +252,7 @@ def main(process, port, folder, *only):
         faulthandler.dump_traceback_later(float(os.environ.get("HANG_SECONDS", 120)), exit=True)
         SCENARIOS[name](Path(folder) / name)
         multihost_utils.sync_global_devices(name)
+        (Path(folder) / f"{name}.passed").touch()  # Both have come this far.
 
 
 if __name__ == "__main__":
