@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import jaxtyped
 
-from .._core.arrays import as_array
+from .._core.arrays import as_array, is_key
 from .._core.errors import SetupError
 from .._core.secrets import redacted
 from .markers import Marker, fields_of, mentioned
@@ -88,7 +88,9 @@ def _ordinary_forms(value: Any) -> Iterator[Any]:
 
     def as_python(leaf: Any) -> Any:
         array = as_array(leaf)
-        return array.item() if array is not None and array.ndim == 0 else as_jax(leaf)
+        if array is None or array.ndim or is_key(array):
+            return as_jax(leaf)
+        return array.item()
 
     yield value
     yield jax.tree.map(as_python, value, is_leaf=is_module)

@@ -1,7 +1,6 @@
 """The settings of one run, from keywords and from Host fields of the same name, checked."""
 
 import dataclasses
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias, cast
 
@@ -11,7 +10,6 @@ from .._core.errors import SetupError, did_you_mean, warn
 from .._core.secrets import redacted
 from .checks import conforms
 from .experiment import Experiment
-from .hooks import names_in_use
 from .markers import Marker, fields_of, names_marked
 from .settings import SETTINGS, TYPES, Settings
 
@@ -19,7 +17,6 @@ Origin: TypeAlias = Literal["keyword", "field"]
 
 FIELD_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.from_field)
 """The settings that a Host field can give."""
-_SHORTEST_MISSPELLING = 7  # A shorter name is close to too many words.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,14 +142,4 @@ def _check_fields(cls: type, keywords: Mapping[str, object]) -> None:
             raise SetupError(
                 f"{cls.__name__}.{name} is not a field, so it does not give the setting {name}. "
                 f"Write `{name}: <type> = ...`, pass {name}= as a keyword, or rename it."
-            )
-    for name in names_marked(cls, Marker.HOST):
-        if len(name) < _SHORTEST_MISSPELLING:
-            continue
-        close = difflib.get_close_matches(name, FIELD_NAMES, 1, cutoff=0.9)
-        is_unset = close and close[0] in open_names and close[0] not in fields
-        if is_unset and name not in names_in_use(cls):
-            raise SetupError(
-                f"{cls.__name__}.{name} is not a setting, and no hook reads it. "
-                f"Did you mean {close[0]!r}?"
             )

@@ -1,11 +1,12 @@
 """The class that users subclass."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Self, dataclass_transform
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -47,6 +48,12 @@ class Hidden:
 class _KeywordOnly(type(eqx.Module)):
     """Tells type checkers that fields are keyword-only. They ask the metaclass before the class."""
 
+    if not TYPE_CHECKING:
+
+        def __call__(cls, *args: Any, **fields: Any) -> "Experiment":
+            with _reads_ignored(cls):
+                return super().__call__(*args, **fields)
+
 
 class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     """A model, a loss and their settings. Subclass it, add marked fields and override hooks.
@@ -55,9 +62,13 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     `eqx.nn.State`), `step` (the traced step, from 1) and `training` (a Python bool).
     """
 
+    # What has been read from any instance, which tells a helper from a misspelt hook.
+    __names_read__: ClassVar[set[str]] = set()
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         remember_local_names(cls)
+        cls.__names_read__ = set()
         annotations = inspect.get_annotations(cls)
         inherited = {
             field.name: field
@@ -86,12 +97,14 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     def __repr__(self) -> str:
         """As Equinox prints any Module, but without secrets."""
         clean = {name: redacted(value, name) for name, value in vars(self).items()}
-        return eqx.tree_pformat(with_values(self, clean))
+        with _reads_ignored(type(self)):
+            return eqx.tree_pformat(with_values(self, clean))
 
     if not TYPE_CHECKING:
         # Methods stay plain methods, so `lax.scan(self.helper, ...)` never hashes a traced field.
         def __getattribute__(self, name: str) -> Any:
             value = object.__getattribute__(self, name)
+            type(self).__names_read__.add(name)
             if type(value) is Hidden:
                 raise HostFieldError(
                     f"Traced code read {type(self).__name__}.{name}, a Host field. Mark it "
@@ -150,6 +163,16 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     ) -> Step:
         """Traced: one whole step. Defining it turns on manual mode."""
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def _reads_ignored(cls: type[Experiment]) -> Iterator[None]:
+    """For where Equinox reads every field, which is no use of any."""
+    read = set(cls.__names_read__)
+    try:
+        yield
+    finally:
+        cls.__names_read__ = read
 
 
 def _keyword_only(declared: Any) -> Any:

@@ -1,10 +1,6 @@
 """Finding, checking and calling an experiment's hooks."""
 
-import difflib
 import inspect
-import re
-import types
-from collections.abc import Iterator
 from typing import Any
 
 from .._core.errors import SetupError, did_you_mean
@@ -23,12 +19,6 @@ _POSITIONAL = _TRACED | {
     "finalize_metrics": ("metrics",),
     "optimizers": ("model",),
 }
-_NAMES_ELSEWHERE = {
-    "configure_optimizers": "optimizer",
-    "training_step": "loss",
-    "validation_step": "metrics",
-}
-_VERB = re.compile(r"^(build|compute|configure|create|get|init|make)_")
 
 
 def defines(experiment: Experiment, hook: str) -> bool:
@@ -78,27 +68,7 @@ def call_hook(experiment: Experiment, hook: str, *arguments: Any, **available: A
         return getattr(experiment, hook)(*arguments, **keywords)
 
 
-def names_in(member: Any) -> set[str]:
-    """Every attribute name that a method's or a property's code mentions."""
-
-    def mentioned(code: types.CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                yield from mentioned(constant)
-
-    function = inspect.unwrap(getattr(member, "fget", member))
-    return set(mentioned(function.__code__)) if hasattr(function, "__code__") else set()
-
-
-def names_in_use(cls: type) -> set[str]:
-    own = [base for base in cls.__mro__ if base not in Experiment.__mro__]
-    members = [value for base in own for key, value in vars(base).items() if key != "__init__"]
-    return set().union(*map(names_in, members))
-
-
 def check_hooks(experiment: Experiment) -> None:
-    _check_names(experiment)
     for hook in HOOKS:
         if defines(experiment, hook):
             _check_signature(experiment, hook)
@@ -113,32 +83,6 @@ def _check_not_shadowed(cls: type, hook: str) -> None:
                 f"{base.__name__}.{hook} would never be called, since sx.Experiment's default "
                 f"comes first. List {base.__name__} before it among the bases of {cls.__name__}."
             )
-
-
-def _check_names(experiment: Experiment) -> None:
-    """Refuses a method that nothing calls and that is nearly a hook: it would be ignored."""
-    cls = type(experiment)
-
-    def depth(name: str) -> int:
-        return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
-
-    unused = set(dir(cls)) - set(dir(Experiment)) - vars(experiment).keys() - names_in_use(cls)
-    for name in sorted(unused):
-        if name.startswith("_") or not callable(getattr(cls, name)):
-            continue
-        hook = _nearest_hook(name)
-        if hook and depth(name) < depth(hook):  # It may be meant to override a base class's.
-            raise SetupError(
-                f"{cls.__name__}.{name} is not a hook, so it would never be called. Did you mean "
-                f"{hook!r}? If it is a helper, start its name with an underscore."
-            )
-
-
-def _nearest_hook(name: str) -> str | None:
-    for form in (_NAMES_ELSEWHERE.get(name, name), _VERB.sub("", name)):
-        if close := difflib.get_close_matches(form, HOOKS, 1, cutoff=0.82):
-            return close[0]
-    return None
 
 
 def _check_signature(experiment: Experiment, hook: str) -> None:

@@ -64,10 +64,10 @@ class Settings(TypedDict, total=False):
     """The keywords of `train`, `setup` and `sweep`. A step is always one optimizer update."""
 
     max_epochs: Annotated[int | None, _COUNT]
-    """Epochs to train. With neither this nor `max_steps`, one."""
+    """Epochs to train."""
 
     max_steps: Annotated[int | None, _COUNT]
-    """Steps to train. Given `max_epochs` too, the run ends at the earlier."""
+    """Steps to train. Of two limits the earlier holds, and without any the run is one epoch."""
 
     accum: Annotated[int, _like(_COUNT, default=1, shapes_step=True)]
     """Micro-batches in a step."""
@@ -104,7 +104,7 @@ class Settings(TypedDict, total=False):
     """The optimizer, in place of the hook's."""
 
     schedules: Annotated[
-        Mapping[str, Any] | None, _like(_OBJECT, wanted="a dict", shapes_step=True)
+        Mapping[Any, Any] | None, _like(_OBJECT, wanted="a dict", shapes_step=True)
     ]
     """The schedules, in place of the hook's whole dict."""
 

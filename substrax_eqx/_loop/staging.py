@@ -10,7 +10,7 @@ from .._progress.snapshot import Progress
 from .._schedules.scheduler import ScheduledValues, Scheduler
 from .observer import NEVER
 from .rounds import Round
-from .signals import SCHEDULES, USER_CODE, Signals
+from .signals import LOADER, SCHEDULES, Signals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stager:
         if self.signals.errors:  # One that was held back must not wait for a stalled loader.
             steps = 0
         try:
-            with self.signals.under(USER_CODE):
+            with self.signals.under(LOADER):
                 return self.source.take(bookmark, position, steps, self.accum, self.signals.pending)
         except BaseException as error:
             return Taken([], bookmark, error)

@@ -159,7 +159,7 @@ class TrainingPrograms(_Catalogue):
         shape = StepShape(
             self.rule, self.slots, self.accum, block.form, block.capacity, members is not None
         )
-        function = functools.partial(fused_step, shape)
+        function = _bound(fused_step, shape)
         own = [self.carry_types, task.context_types, self._schedule_types]
         shared = [list(block.resident), self._replicated((len(Control._fields),), np.int32)]
         # Each member of a stack has its own order of resident data, but all read one stream.
@@ -218,7 +218,7 @@ class InferencePrograms(_Catalogue):
             raise SetupError("A batch to evaluate must hold an array, as [points] does.")
         control = self._replicated((len(InferenceControl._fields),), np.int32)
         arguments = (weights, task.context_types, list(block.tables), control)
-        function = functools.partial(fused_inference, task, purpose, block.form)
+        function = _bound(fused_inference, task, purpose, block.form)
         origin = self._origin(purpose.name, block, weights.params)
         return Program(function, arguments, task.placement, task.numerics.compiler_options, origin)
 
@@ -230,6 +230,13 @@ def unweighted(one: Form, other: Form, name: str) -> SetupError:
         f"Batches differ in shape ({one.difference(other)}), and their arrays share no leading "
         f"size, so the weight of each batch's {name!r} is unknown. Return it as {fix}."
     )
+
+
+def _bound(function: Callable[..., Any], *arguments: object) -> Callable[..., Any]:
+    """A partial that keeps its name, which JAX gives the program in logs and profiles."""
+    partial = functools.partial(function, *arguments)
+    vars(partial)["__name__"] = function.__name__
+    return partial
 
 
 def _records(program: Program) -> Records:

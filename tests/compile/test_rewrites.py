@@ -1,6 +1,5 @@
 """The rewrites for CPU, against the same functions left alone."""
 
-import dataclasses
 import functools
 
 import chex
@@ -51,9 +50,9 @@ def assert_channels_last(function, *arguments):
 
 
 def test_the_rewrites_can_be_turned_off():
-    task = sx.setup(Regression(), batches())._task
     for is_on in (True, False):
-        hooks = dataclasses.replace(task, cpu_rewrites=is_on).around_hooks(lambda x: x.sum(0))
+        task = sx.setup(Regression(), batches(), cpu_rewrites=is_on)._plan.task
+        hooks = task.around_hooks(lambda x: x.sum(0))
         assert len(operations("reduce_sum", hooks, normal(2, 3))) == (not is_on)
 
 

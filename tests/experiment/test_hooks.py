@@ -105,6 +105,20 @@ def test_a_helper_that_a_hook_calls_may_have_any_name():
     sx.setup(Helped(), batches())
 
 
+def test_a_getter_and_a_helper_of_forward_are_no_misspelt_hooks():
+    class Helped(Regression):
+        def get_metrics(self, run): ...
+
+        def schedule(self, x):
+            return x
+
+        def forward(self, model, batch):
+            return self.schedule(batch["x"])
+
+    sx.setup(Helped(), batches())
+    refused(variant(get_optimizer=lambda self: {}), "Did you mean 'optimizer'")
+
+
 def test_a_hook_in_a_mixin_that_the_default_would_shadow():
     class Decayed:
         def schedules(self):

@@ -120,10 +120,10 @@ def test_the_files_for_people_are_not_needed(path, name, damage):
 
 
 def test_a_newer_format_is_refused(path):
-    (path / "run.json").write_text('{"format": 2}')
+    (path / "run.json").write_text('{"format": 3}')
     before = contents(path)
     for read in (lambda: plain(run_dir=path, resume=True), lambda: sx.load(Regression(), path)):
-        with pytest.raises(sx.CheckpointError, match=r"format 2, newer .* Upgrade"):
+        with pytest.raises(sx.CheckpointError, match=r"format 3, newer .* Upgrade"):
             read()
     assert contents(path) == before
 

@@ -40,6 +40,7 @@ from .model import BuiltModel, root_keys
 from .modes import choose_mode
 from .optimizer_state import placed_mode
 from .ties import Tie, check_ties
+from .unused import refuse_near_misses
 
 Rebind: TypeAlias = Callable[[list[Binding], Binder], list[Binding]]
 """Lets a sweep or a trial change a run's bindings, given the means to bind keys of its own."""
@@ -231,6 +232,7 @@ def trace_hooks(plan: Plan) -> None:
     trained = set(plan.task.model.names[: len(state.params)]) - set(plan.buffers)
     if plan.training.rule.trains_all_params:
         check_ties(plan.ties, trained)
+    refuse_near_misses(plan.evaluator, state, plan.data.source.first, plan.chosen.origins)
     if plan.data.validation is not None:
         names = plan.evaluator.scalar_names(state, plan.data.validation.first)
         if names is not None:
