@@ -1,6 +1,7 @@
 """The entry points."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Literal, Unpack
 
@@ -68,8 +69,9 @@ def train(
         run.history["val/loss"], run.model
         ```
     """
+    started = time.monotonic()
     plan, start = plan_training(experiment, loader, settings)
-    training = Training(plan, start, Session.of(plan))
+    training = Training(plan, start, Session.of(plan, started=started))
     del start  # The first step can then take its memory.
     return training.finish()
 

@@ -1,6 +1,8 @@
 """The one list of settings. The checks, the flags and the manual's table all come from it."""
 
 import dataclasses
+import datetime
+import math
 import os
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -68,6 +70,16 @@ class Settings(TypedDict, total=False):
 
     max_steps: Annotated[int | None, _COUNT]
     """Steps to train. Of two limits the earlier holds, and without any the run is one epoch."""
+
+    time_limit: Annotated[
+        float | datetime.timedelta | None,
+        Setting(
+            wanted="a positive number of seconds, or a timedelta",
+            accepts=lambda limit: limit > 0 * limit or limit == math.inf,
+            flag=float | None,
+        ),
+    ]
+    """Seconds that one call of `train` may take. It stops in time to save."""
 
     accum: Annotated[int, _like(_COUNT, default=1, shapes_step=True)]
     """Micro-batches in a step."""

@@ -12,7 +12,7 @@ from .history import History
 from .monitor import Standing
 
 StopReason: TypeAlias = Literal[
-    "horizon", "patience", "callback", "until", "interrupted", "diverged", "error"
+    "horizon", "patience", "callback", "until", "time_limit", "interrupted", "diverged", "error"
 ]
 """Why training stopped. Where several hold at one step, the first of them is given."""
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 
+from ..._core.arrays import total_bytes
 from ..._loop.driver import Driver
 from ..._loop.engine import Engine
 from ..._loop.live_run import LiveRun, StateOwner
@@ -14,6 +16,7 @@ from ..._loop.observers.limits import StepLimit
 from ..._loop.observers.logging import Logging
 from ..._loop.observers.ranking import Patience, Ranking
 from ..._loop.observers.saving import Saving
+from ..._loop.observers.time_limit import TimeLimit
 from ..._loop.observers.validating import Validating
 from ..._loop.pace import Pace
 from ..._loop.signals import Signals
@@ -40,19 +43,24 @@ class Session:
         signals: They stop all of them.
         bar: One progress bar for all.
         last_step: Where this call ends.
+        started: When the user made it, by `time.monotonic`.
     """
 
     signals: Signals
     bar: Bar
     last_step: int
+    started: float
 
     @classmethod
-    def of(cls, plan: Plan, *, until: int | None = None, title: str = "") -> "Session":
+    def of(
+        cls, plan: Plan, *, until: int | None = None, title: str = "", started: float | None = None
+    ) -> "Session":
         is_shown = plan.placement.cluster.is_leader and plan.settings["progress"]
         return cls(
             signals=Signals(takes_sigterm=plan.directory is not None),
             bar=Bar(title or type(plan.experiment).__name__, is_shown),
             last_step=plan.horizon.total if until is None else until,
+            started=started or time.monotonic(),
         )
 
 
@@ -137,6 +145,9 @@ def _observers(
         observers += [validating, Ranking(plan.monitor, plan.schedules.on_plateau)]
     if settings["patience"]:
         observers.append(Patience(settings["patience"]))
+    if (limit := settings["time_limit"]) is not None:
+        saved_bytes = total_bytes(plan.training.carry_types.state) if plan.directory else None
+        observers.append(TimeLimit(limit, session.started, saved_bytes))
     if callbacks := settings["callbacks"]:
         observers.append(Calling(callbacks, callback_argument, start, is_fresh=awaits_validation))
     # A step whose validation is still to come is logged again, with it.

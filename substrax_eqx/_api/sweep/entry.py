@@ -1,5 +1,6 @@
 """Training the members of a grid: in turn, or in stacks."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -76,6 +77,7 @@ def sweep(
 
 def _trained(grid: Grid, parallel: int | None) -> Iterator[Run[Any]]:
     """The members in order. Each part is set up only when its turn comes."""
+    started = time.monotonic()
     count = len(grid.points)
     waiting = [grid.member(0)]
     size = _part_size(waiting[0][0], count, parallel)
@@ -88,7 +90,7 @@ def _trained(grid: Grid, parallel: int | None) -> Iterator[Run[Any]]:
         while waiting:
             done += together
             title = f"{type(grid.experiment).__name__} {done} of {count}"
-            session = Session.of(waiting[0][0], title=title)
+            session = Session.of(waiting[0][0], title=title, started=started)
             if together > 1:
                 runs = train_stacked(waiting, size, session)
             else:
