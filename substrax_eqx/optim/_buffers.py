@@ -36,6 +36,8 @@ def leaving_alone(
     The state keeps its structure, so one that was saved without this wrapper still loads.
 
     Args:
+        transformation: The one to wrap.
+        positions: Those of the leaves, in the model.
         unless_reached: Update such a leaf after all in a step where its gradient is not zero.
     """
     if not positions:
@@ -65,8 +67,11 @@ def leaving_alone(
 def _with_old_moments(
     new: optax.OptState, old: optax.OptState, gradients: PyTree, is_idle: Mapping[int, ArrayLike]
 ) -> optax.OptState:
-    """Moments are the parts of a state that have the structure and shapes of the gradients."""
-    shapes, structure = jax.tree.flatten(gradients, is_leaf=is_absent)
+    """The new state, in which each idle leaf has the moments that it had before.
+
+    Moments are the parts of a state that have the structure and shapes of the gradients.
+    """
+    gradient_leaves, structure = jax.tree.flatten(gradients, is_leaf=is_absent)
 
     def holds_moments(node: object) -> bool:
         return jax.tree.structure(node, is_leaf=is_absent) == structure
@@ -77,7 +82,7 @@ def _with_old_moments(
         moments: list[Array] = jax.tree.leaves(new_node, is_leaf=is_absent)
         old_moments = jax.tree.leaves(old_node, is_leaf=is_absent)
         for i, idle in is_idle.items():
-            if not is_absent(moments[i]) and jnp.shape(moments[i]) == shapes[i].shape:
+            if not is_absent(moments[i]) and jnp.shape(moments[i]) == gradient_leaves[i].shape:
                 moments[i] = jnp.where(idle, old_moments[i], moments[i])
         return structure.unflatten(moments)
 

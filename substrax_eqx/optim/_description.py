@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import optax
@@ -11,11 +11,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from .._core.trees import widened
 from ._buffers import is_absent, leaving_alone
+from ._demands import handles_nonfinite_gradients, loss_evaluator
 from ._evaluation import prescribed_weights, prescribes_weights
 from ._groups import DEFAULT, Group
 from ._optimizer import UPDATE_SCOPE, Optimizer
 from ._rules import CLIP_FIELDS, Rule, nonschedulable, schedulable
-from ._state import applied_rates, has_line_search, hyperparameters, line_search_notes, nodes
+from ._state import applied_rates, hyperparameters, line_search_notes, moves_after_search
 from ._transformation import build
 
 __all__ = ["CLIP_FIELDS", "DEFAULT", "UPDATE_SCOPE", "OptimizerDescription", "RuleDescription"]
@@ -44,7 +45,7 @@ class RuleDescription:
 
     group: str | None
     positions: Mapping[str, list[int]]
-    initial: Mapping[int, Any]
+    initial: Mapping[int, PyTree]
     scheduled: frozenset[str]
     size: int | None = None
     rule: Rule | None = None
@@ -57,10 +58,14 @@ class RuleDescription:
 
     @property
     def name(self) -> str:
-        return "the optax transformation" if self.rule is None else self.rule.name
+        """What to call it in a message."""
+        if self.rule is None:
+            return "the optax transformation"
+        return self.rule.name
 
     @property
     def is_frozen(self) -> bool:
+        """Whether its group is not trained."""
         return self.ratio == 0
 
     @property
@@ -102,7 +107,9 @@ class OptimizerDescription:
     def clip(self) -> Mapping[str, float]:
         """The config's threshold, under optax's name for it."""
         recipe = self.optimizer.blueprint.recipe
-        return {} if recipe is None else recipe.clip
+        if recipe is None:
+            return {}
+        return recipe.clip
 
     @property
     def state_types(self) -> list[str]:
@@ -111,15 +118,26 @@ class OptimizerDescription:
 
     @property
     def has_line_search(self) -> bool:
-        return has_line_search(self.optimizer.opt_state)
+        """Whether it must be handed the loss as a function, as a line search must."""
+        return self.loss_evaluator is not None
+
+    @property
+    def loss_evaluator(self) -> str | None:
+        """The name of its part that calls the loss, as the subject of a sentence, or `None`."""
+        return loss_evaluator(self.optimizer.opt_state)
+
+    @property
+    def handles_nonfinite_gradients(self) -> bool:
+        """Whether it mends or skips such gradients itself, as `optax.zero_nans` does."""
+        return handles_nonfinite_gradients(self.optimizer.opt_state)
 
     @property
     def moves_after_search(self) -> bool:
         """Whether a chain goes on after a line search, which makes its stored gradient stale."""
-        return _moves_after_search(self.optimizer.opt_state)
+        return moves_after_search(self.optimizer.opt_state)
 
     @property
-    def line_search_notes(self) -> list[Any]:
+    def line_search_notes(self) -> list[PyTree]:
         """The leaves in which line searches report on their trials. No update reads them."""
         return line_search_notes(self.optimizer.opt_state)
 
@@ -140,43 +158,53 @@ class OptimizerDescription:
     def rules(self) -> list[RuleDescription]:
         """Each group's rule, then the clip if it was built from a config."""
         recipe = self.optimizer.blueprint.recipe
-        found = hyperparameters(self.optimizer)
+        injected = hyperparameters(self.optimizer)
         leaves = jax.tree.leaves(self.optimizer)
 
-        def described(group: str | None, **facts: Any) -> RuleDescription:
+        def described(group: str | None) -> RuleDescription:
             if group is None:
-                own = [value for value in found if value.field in self.clip]
+                own = [value for value in injected if value.field in self.clip]
             else:
-                own = [v for v in found if v.group == group and v.field not in self.clip]
+                of_rules = [value for value in injected if value.field not in self.clip]
+                own = [value for value in of_rules if value.group == group]
             positions: dict[str, list[int]] = {}
             for value in own:
                 positions.setdefault(value.field, []).append(value.position)
             initial = {value.position: leaves[value.position] for value in own}
             scheduled = frozenset(value.field for value in own if value.scheduled)
-            return RuleDescription(group, positions, initial, scheduled, **facts)
+            return RuleDescription(group, positions, initial, scheduled)
 
-        if recipe is None:
-            names = list(dict.fromkeys(value.group for value in found)) or [DEFAULT]
-            size = self.optimizer.blueprint.size if len(names) == 1 else None
-            return [described(name, size=size) for name in names]
-        groups = recipe.groups.items()
-        rules = [described(name, **_facts_of(group, recipe.paths)) for name, group in groups]
-        return [*rules, described(None)]
+        if recipe is not None:
+            rules = [
+                _with_facts(described(name), group, recipe.paths)
+                for name, group in recipe.groups.items()
+            ]
+            return [*rules, described(None)]
+        names = list(dict.fromkeys(value.group for value in injected)) or [DEFAULT]
+        if len(names) > 1:
+            return [described(name) for name in names]
+        return [dataclasses.replace(described(names[0]), size=self.optimizer.blueprint.size)]
 
     def rates(self) -> dict[tuple[str, ...], Array]:
         """The rates that the last update applied: under `()`, or under their group's name."""
-        rates = applied_rates(self.optimizer.opt_state)
-        if self.is_raw and len(rates) == 1:
-            return dict.fromkeys([()], *rates.values())
-        return {() if group == DEFAULT else (group,): rate for group, rate in rates.items()}
+        applied = applied_rates(self.optimizer.opt_state)
+        has_one_rate = self.is_raw and len(applied) == 1
+        rates: dict[tuple[str, ...], Array] = {}
+        for group, rate in applied.items():
+            if group == DEFAULT or has_one_rate:
+                rates[()] = rate
+            else:
+                rates[(group,)] = rate
+        return rates
 
     def prescribed_weights(self, params: Mapping[int, Array]) -> dict[int, Array]:
         """The weights to evaluate, given the trained leaves by position. Dtypes are kept."""
         wide = {i: widened(leaf) for i, leaf in params.items()} | self.optimizer.master
-        weights = prescribed_weights(self.optimizer.opt_state, wide)
+        structure = self.optimizer.blueprint.structure
+        weights = prescribed_weights(self.optimizer.opt_state, wide, structure)
         return {i: weights[i].astype(leaf.dtype) for i, leaf in params.items()}
 
-    def companions(self) -> list[tuple[Any, int]]:
+    def companions(self) -> list[tuple[PyTree, int]]:
         """The leaves that go with one parameter, such as its moments, each with its position."""
         structure = self.optimizer.blueprint.structure
 
@@ -219,20 +247,25 @@ class OptimizerDescription:
         return self.optimizer.replace(blueprint=changed)
 
 
-def _facts_of(group: Group, paths: tuple[str, ...]) -> dict[str, object]:
+def _with_facts(rule: RuleDescription, group: Group, paths: tuple[str, ...]) -> RuleDescription:
+    """With what only a recipe knows."""
     kept = []
     if group.rule.mask_argument is not None and not group.frozen:
         kept = [paths[i] for i in group.members if i not in group.decayed]
-    return {
-        "size": group.size,
-        "rule": group.rule,
-        "ratio": group.ratio,
-        "anchor": group.anchor if isinstance(group.anchor, str) else "model",
-        "has_own_decay": group.own_decay,
-        "decayed": len(group.decayed),
-        "kept_from_decay": tuple(kept),
-        "maximize": group.maximize,
-    }
+    anchor = "model"
+    if isinstance(group.anchor, str):
+        anchor = group.anchor
+    return dataclasses.replace(
+        rule,
+        size=group.size,
+        rule=group.rule,
+        ratio=group.ratio,
+        anchor=anchor,
+        has_own_decay=group.own_decay,
+        decayed=len(group.decayed),
+        kept_from_decay=tuple(kept),
+        maximize=group.maximize,
+    )
 
 
 def _statics_of(group: Group) -> object:
@@ -240,15 +273,8 @@ def _statics_of(group: Group) -> object:
     rule = group.rule
     injected = [name for name in schedulable(rule) if not callable(rule.fields[name])]
     fields = {**rule.fields, **dict.fromkeys(injected)}
-    ratio = group.frozen if "learning_rate" in injected else group.ratio
-    is_anchored = not (isinstance(group.anchor, str) and group.anchor == "zero")
-    leaves = group.members, sorted(group.decayed)
-    return rule.factory, fields, injected, ratio, is_anchored, group.maximize, leaves
-
-
-def _moves_after_search(state: optax.OptState) -> bool:
-    for _, node in nodes(state, tuple):
-        is_chain = type(node) is tuple  # Any other state is a named tuple.
-        if (is_chain and has_line_search(node[:-1])) or _moves_after_search(list(node)):
-            return True
-    return False
+    ratio = group.ratio
+    if "learning_rate" in injected:  # It holds the ratio, unless the group is frozen.
+        ratio = group.frozen
+    leaves = (group.members, sorted(group.decayed))
+    return rule.factory, fields, injected, ratio, group.is_anchored, group.maximize, leaves

@@ -1,88 +1,96 @@
 """Optimizers that take gradients at one set of weights, and are to be evaluated at another."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
-from optax.contrib import ScheduleFreeState
+from optax.contrib import SAMState, ScheduleFreeState, SophiaState
 
-from ._buffers import is_absent
-from ._state import nodes
-from ._wrappers import SwitchState
-
-
-class SlowWeights(NamedTuple):
-    """The state of a transformation that holds `optax.lookahead`, with the slow weights."""
-
-    inner: optax.OptState
-    slow: PyTree
-
-
-def keeping_slow_weights(
-    transformation: optax.GradientTransformation,
-) -> optax.GradientTransformationExtraArgs:
-    """Lets `optax.lookahead`, which wants a pair of models, update a plain one.
-
-    The model holds the fast weights and the state the slow ones. Any other transformation keeps
-    its own state and updates.
-    """
-    inner = optax.with_extra_args_support(transformation)
-
-    def init(params: PyTree) -> optax.OptState:
-        state = inner.init(params)
-        found = nodes(state, SlowWeights, optax.LookaheadState)
-        if any(isinstance(node, optax.LookaheadState) for _, node in found):
-            return SlowWeights(state, jax.tree.map(jnp.copy, params))
-        return state
-
-    def update(
-        updates: PyTree, state: optax.OptState, params: PyTree = None, **extra: object
-    ) -> tuple[PyTree, optax.OptState]:
-        if not isinstance(state, SlowWeights):
-            return inner.update(updates, state, params, **extra)
-        both = optax.LookaheadParams(fast=params, slow=state.slow)
-        steps: PyTree
-        steps, new_state = inner.update(updates, state.inner, both, **extra)
-        return steps.fast, SlowWeights(new_state, optax.apply_updates(state.slow, steps.slow))
-
-    return optax.GradientTransformationExtraArgs(init, update)
+from .._core.trees import Structure, is_none, leaves_of
+from ._adapter import SlowWeights
+from ._state import SwitchState, by_position, holds, nodes
 
 
 def prescribes_weights(state: optax.OptState) -> bool:
     """Whether `prescribed_weights` has anything to give for this state."""
-    return any(nodes(state, SlowWeights, ScheduleFreeState))
+    caches_weights = any(sam.cache is not None for sam in nodes(state, SAMState))
+    return caches_weights or holds(state, SlowWeights, ScheduleFreeState)
 
 
-def prescribed_weights(state: optax.OptState, params: dict[int, Array]) -> dict[int, Array]:
-    """The weights to evaluate, by position, given those that are trained."""
+def prescribed_weights(
+    state: optax.OptState, params: dict[int, Array], structure: Structure
+) -> dict[int, Array]:
+    """The weights to evaluate, by position.
+
+    Args:
+        state: The transformation's state.
+        params: The weights that it trains, by position.
+        structure: That of the model, with `None` as a leaf.
+    """
     weights = dict(params)
-    for _, node in nodes(state, SwitchState, SlowWeights, ScheduleFreeState):
+    for node in nodes(state, SwitchState, SlowWeights, SAMState, ScheduleFreeState):
         if isinstance(node, SwitchState):
-            weights = _of_running_branch(node, weights)
+            weights = _of_running_branch(node, weights, structure)
         elif isinstance(node, SlowWeights):
-            weights |= _by_position(node.slow)
+            weights |= by_position(node.slow, structure)
+        elif isinstance(node, SAMState):
+            weights = _before_adversarial_steps(node, weights, structure)
         else:
-            for i, z in _by_position(node.z).items():
+            for i, z in by_position(node.z, structure).items():
                 weights[i] = _schedule_free_average(node.b1, params[i], z)
     return weights
 
 
-def _of_running_branch(state: SwitchState, params: dict[int, Array]) -> dict[int, Array]:
-    first = prescribed_weights(state.first, params)
-    second = prescribed_weights(state.second, params)
+def _of_running_branch(
+    state: SwitchState, params: dict[int, Array], structure: Structure
+) -> dict[int, Array]:
+    first = prescribed_weights(state.first, params, structure)
+    second = prescribed_weights(state.second, params, structure)
     return {i: jnp.where(state.remaining >= 0, first[i], second[i]) for i in params}
 
 
-def _by_position(tree: PyTree) -> dict[int, Array]:
-    leaves = jax.tree.leaves(tree, is_leaf=is_absent)
-    return {i: leaf for i, leaf in enumerate(leaves) if not is_absent(leaf)}
+def _before_adversarial_steps(
+    state: SAMState, params: dict[int, Array], structure: Structure
+) -> dict[int, Array]:
+    """Between two of SAM's true updates the model is perturbed, and the true weights are cached."""
+    weights = dict(params)
+    for i, cached in by_position(state.cache, structure).items():
+        weights[i] = jnp.where(state.steps_since_sync > 0, cached, params[i])
+    return prescribed_weights(state.opt_state, weights, structure)
 
 
 @jax.jit
 def _schedule_free_average(b1: Array, trained: Array, z: Array) -> Array:
-    state = ScheduleFreeState(**dict.fromkeys(ScheduleFreeState._fields, b1) | {"z": z})
-    average: PyTree = optax.contrib.schedule_free_eval_params(state, trained)
+    # optax's formula takes a whole state, of which it reads `b1` and `z`.
+    fields = dict.fromkeys(ScheduleFreeState._fields, b1) | {"z": z}
+    average: PyTree = optax.contrib.schedule_free_eval_params(ScheduleFreeState(**fields), trained)
     # A weight that has not moved keeps its bits, which the formula would round.
     return jnp.where(trained == z, trained, average.astype(trained.dtype))
+
+
+def check_sees_the_model(state: optax.OptState, params: PyTree) -> None:
+    """Refuses a part whose weights are to be evaluated, if a wrapper reshapes them on the way.
+
+    Raises:
+        ValueError: Such a part lies inside `optax.flatten` or `split_real_and_imaginary`.
+    """
+    own_arrays = [
+        *(("schedule_free", node.z) for node in nodes(state, ScheduleFreeState)),
+        *(("sam", node.cache) for node in nodes(state, SAMState)),
+        *(("sophia", node.nu) for node in nodes(state, SophiaState)),
+    ]
+    for name, arrays in own_arrays:
+        if not _is_shaped_like(arrays, params):
+            raise ValueError(
+                f"{name} must see the parameters as the model has them, so it cannot be inside "
+                f"optax.flatten or split_real_and_imaginary. Drop that wrapper, or move it inside."
+            )
+
+
+def _is_shaped_like(part: PyTree, params: PyTree) -> bool:
+    try:
+        arrays = by_position(part, jax.tree.structure(params, is_leaf=is_none))
+    except ValueError:
+        return False
+    leaves = leaves_of(params)
+    return all(array.shape == leaves[i].shape for i, array in arrays.items())

@@ -4,20 +4,29 @@ import abc
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
 import equinox as eqx
 import jax
+from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
 from .._core.trees import is_none, leaves_of, only, paths_of, pick, plain_path
 
-FilterLike: TypeAlias = Any
+FilterLike: TypeAlias = PyTree
 """A `Filter`, a bool, a predicate of `(leaf)` or `(path, leaf)`, or a pytree of those."""
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Filter(abc.ABC):
-    """The base of the shipped filters, which combine with `&`, `|` and `~`."""
+    """Chooses leaves of a model. Filters combine with `&`, `|` and `~`.
+
+    Example:
+        ```python
+        PathContains("weight") & ~OfType(eqx.nn.Embedding)
+        ```
+    """
 
     @abc.abstractmethod
     def select(self, tree: PyTree) -> set[int]:
@@ -38,16 +47,21 @@ class Filter(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Combined(Filter):
+    """The leaves that both of two filters take, or either."""
+
     left: Filter
-    symbol: str
+    symbol: Literal["&", "|"]
     right: FilterLike
 
     def __post_init__(self) -> None:
         check_filter(self.right, f"The operand of {self.symbol}")
 
     def select(self, tree: PyTree) -> set[int]:
-        left, right = select(self.left, tree), select(self.right, tree)
-        return left & right if self.symbol == "&" else left | right
+        left = select(self.left, tree)
+        right = select(self.right, tree)
+        if self.symbol == "&":
+            return left & right
+        return left | right
 
     def __repr__(self) -> str:
         return f"({self.left!r} {self.symbol} {self.right!r})"
@@ -55,6 +69,8 @@ class _Combined(Filter):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Not(Filter):
+    """The leaves that a filter does not take."""
+
     inner: Filter
 
     def select(self, tree: PyTree) -> set[int]:
@@ -66,7 +82,11 @@ class _Not(Filter):
 
 @dataclasses.dataclass(frozen=True)
 class PathContains(Filter):
-    """Leaves whose path has `entry` as one whole attribute name, dict key or index."""
+    """Leaves whose path has `entry` as one whole attribute name, dict key or index.
+
+    Attributes:
+        entry: `"encoder"` takes `model.encoder.weight`, but not `model.encoder_2.weight`.
+    """
 
     entry: str | int
 
@@ -76,14 +96,21 @@ class PathContains(Filter):
 
 @dataclasses.dataclass(frozen=True)
 class _Position:
+    """Stands in for a leaf. Unlike a bare int, it cannot be mistaken for a static field."""
+
     index: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Where(Filter):
-    """Leaves under the node, or nodes, that `where(model)` returns, as in `eqx.tree_at`."""
+    """Leaves under the node, or nodes, that a function picks from the model.
 
-    where: Callable[[Any], Any]
+    Attributes:
+        where: As in `eqx.tree_at`, such as `lambda model: model.layers[-1]`. It is called on a
+            model whose leaves are placeholders.
+    """
+
+    where: Callable[[PyTree], PyTree]
 
     def select(self, tree: PyTree) -> set[int]:
         numbered = only(tree, {i: _Position(i) for i in select(True, tree)})
@@ -92,13 +119,17 @@ class Where(Filter):
 
 
 class OfType(Filter):
-    """Leaves under any node that is an instance of one of `types`."""
+    """Leaves under any node that is an instance of one of some classes.
+
+    Attributes:
+        types: The classes, as in `OfType(eqx.nn.Embedding, eqx.nn.LayerNorm)`.
+    """
 
     def __init__(self, *types: type | tuple[type, ...]) -> None:
         self.types = types
 
     def select(self, tree: PyTree) -> set[int]:
-        def matches(node: Any) -> bool:
+        def matches(node: object) -> bool:
             return isinstance(node, self.types)
 
         nodes = jax.tree.leaves(tree, is_leaf=lambda node: node is None or matches(node))
@@ -110,6 +141,8 @@ class OfType(Filter):
 
 
 class _Parameters(Filter):
+    """The type of `PARAMETERS`."""
+
     def select(self, tree: PyTree) -> set[int]:
         layer_state = OfType(eqx.nn.StateIndex, eqx.nn.State)
         return select(eqx.is_inexact_array, tree) - layer_state.select(tree)
@@ -123,6 +156,15 @@ PARAMETERS: Filter = _Parameters()
 
 
 def check_filter(chosen: FilterLike, role: str) -> None:
+    """Catches the two likely mistakes: a name or a class where a filter belongs.
+
+    Args:
+        chosen: What was given as a filter.
+        role: What it was given to, as the subject of the error's sentence.
+
+    Raises:
+        TypeError: It holds a string or a class.
+    """
     for leaf in jax.tree.leaves(chosen):
         if isinstance(leaf, str):
             raise TypeError(
@@ -136,13 +178,18 @@ def check_filter(chosen: FilterLike, role: str) -> None:
             )
 
 
-def is_function(chosen: Any, tree: PyTree) -> bool:
-    """A tree of bools shaped like a model is callable too, so its type must decide."""
+def is_function(chosen: object, tree: PyTree) -> bool:
+    """Whether `chosen` is to be called. A tree of bools shaped like a model is callable too."""
     return callable(chosen) and type(chosen) is not type(tree)
 
 
 def select(chosen: FilterLike, tree: PyTree) -> set[int]:
-    """The positions of the leaves of `tree` that any kind of filter takes."""
+    """The positions of the leaves of `tree` that any kind of filter takes.
+
+    Raises:
+        TypeError: The filter holds something other than filters, bools and predicates.
+        ValueError: It is a pytree that does not fit `tree`.
+    """
     if isinstance(chosen, Filter):
         return chosen.select(tree)
     check_filter(chosen, "A filter")
@@ -156,39 +203,51 @@ def select(chosen: FilterLike, tree: PyTree) -> set[int]:
             "To join several filters, use `|`."
         ) from error
 
+    # Each leaf of the filter decides on one subtree, whose leaves lie next to each other.
     entries = jax.tree.leaves_with_path(tree, is_leaf=is_none)
     taken: set[int] = set()
     start = 0
     for spec, subtree in zip(specs, subtrees, strict=True):
-        span = range(start, start + len(leaves_of(subtree)))
+        stop = start + len(leaves_of(subtree))
         if isinstance(spec, Filter):
             taken.update(start + i for i in spec.select(subtree))
         else:
             takes = _as_predicate(spec)
-            taken.update(i for i in span if entries[i][1] is not None and takes(*entries[i]))
-        start = span.stop
+            for i, (path, leaf) in enumerate(entries[start:stop], start):
+                if leaf is not None and takes(path, leaf):
+                    taken.add(i)
+        start = stop
     return taken
 
 
 def select_among(chosen: FilterLike, model: PyTree, positions: set[int]) -> set[int]:
-    """Predicates meet only these leaves, so `x.ndim > 1` never meets an activation function."""
+    """Those of `positions` that the filter takes.
+
+    Predicates meet only these leaves, so `x.ndim > 1` never meets an activation function.
+    """
     return positions & select(chosen, only(model, pick(model, positions)))
 
 
-def _as_predicate(spec: Any) -> Callable[[Any, Any], Any]:
-    if spec is None or getattr(spec, "dtype", type(spec)) == bool:  # noqa: E721 (NumPy's too)
+def _as_predicate(spec: FilterLike) -> Callable[[KeyPath, object], object]:
+    """One leaf of a filter as a function of a path and a leaf."""
+    is_bool = getattr(spec, "dtype", type(spec)) == bool  # noqa: E721 (NumPy's too)
+    if spec is None or is_bool:
         return lambda path, leaf: spec
     if not callable(spec):
         raise TypeError(f"A filter holds bools and predicates, not {type(spec).__name__}.")
     parameters = inspect.signature(spec).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    required = [p for p in parameters if p.default is p.empty and p.kind in _POSITIONAL]
     if len(required) == 2:
         return lambda path, leaf: spec(plain_path(path), leaf)
     return lambda path, leaf: spec(leaf)
 
 
 def trainable(wrt: FilterLike, model: PyTree) -> set[int]:
-    """The parameters that `wrt` takes. No filter makes integers or layer state trainable."""
+    """The parameters that `wrt` takes. No filter makes integers or layer state trainable.
+
+    Raises:
+        ValueError: It takes none.
+    """
     positions = PARAMETERS.select(model)
     if wrt is not PARAMETERS:
         positions = select_among(wrt, model, positions)
@@ -198,9 +257,22 @@ def trainable(wrt: FilterLike, model: PyTree) -> set[int]:
 
 
 def mask_over(tree: PyTree, within: set[int], taken: set[int] | frozenset[int]) -> PyTree:
+    """The shape of `tree`: at each position `within`, whether it is `taken`; elsewhere `None`."""
     return only(tree, {i: i in taken for i in within})
 
 
 def mask_from_filter(params: PyTree, chosen: FilterLike) -> PyTree:
-    """A Python bool for each leaf of `params`: whether the filter takes it."""
+    """Shows what a filter takes.
+
+    Args:
+        params: A model, or any other pytree.
+        chosen: A filter of any kind.
+
+    Returns:
+        The shape of `params`, with a Python bool for each leaf.
+
+    Raises:
+        TypeError: `chosen` is not a filter.
+        ValueError: It is a pytree that does not fit `params`.
+    """
     return mask_over(params, select(True, params), select(chosen, params))

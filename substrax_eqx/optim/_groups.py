@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import PyTree
+import optax
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
 from .._core.trees import dotted, leaves_of, paths_of
 from ._buffers import non_trainable
@@ -24,6 +26,11 @@ from ._rules import (
 )
 
 DEFAULT = "default"
+"""The group of the leaves that no other takes."""
+
+_PATHS_SHOWN = 6
+
+Rate: TypeAlias = float | optax.Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +45,18 @@ class ParamGroup:
         anchor: What decay pulls toward: `"zero"`, `"init"` (the starting weights) or a model.
         rule: Another optimizer type, or a `Rule`, for this group alone.
         maximize: Whether the group ascends the loss. Decay still pulls toward the anchor.
+
+    Raises:
+        TypeError: `where` is not a filter, or an option has the wrong type.
+        ValueError: A number is negative, or two options contradict each other.
+
+    Example:
+        ```python
+        groups = {
+            "embedding": ParamGroup(OfType(eqx.nn.Embedding), ratio=0),
+            "encoder": ParamGroup(PathContains("encoder"), ratio=0.1, anchor="init"),
+        }
+        ```
     """
 
     where: FilterLike
@@ -68,13 +87,27 @@ class ParamGroup:
             alias(self.rule)
 
 
+Groups: TypeAlias = Mapping[str, ParamGroup] | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """A resolved group. The rate in `rule` is the base curve, before `ratio`."""
+    """A `ParamGroup` as it turns out on one model.
+
+    Attributes:
+        rule: Its rule. The rate in there is the base rate, before `ratio`.
+        ratio: The ratio to the base rate.
+        anchor: What decay pulls toward. A model is given as its arrays by position.
+        own_decay: Whether the group sets its `weight_decay` itself.
+        members: The positions of its leaves.
+        decayed: Those of them that are decayed.
+        size: How many numbers its leaves hold.
+        maximize: Whether it ascends the loss.
+    """
 
     rule: Rule
     ratio: float
-    anchor: Literal["zero", "init"] | Mapping[int, Any]
+    anchor: Literal["zero", "init"] | Mapping[int, Array]
     own_decay: bool
     members: tuple[int, ...]
     decayed: frozenset[int]
@@ -83,37 +116,52 @@ class Group:
 
     @property
     def frozen(self) -> bool:
+        """Whether it is not trained."""
         return self.ratio == 0
+
+    @property
+    def is_anchored(self) -> bool:
+        """Whether decay pulls toward something other than zero."""
+        return _is_anchor(self.anchor)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """All that is needed to build the transformation, or to describe it."""
+    """All that is needed to build the transformation, or to describe it.
+
+    Attributes:
+        groups: Each group by name, with `DEFAULT` last.
+        clip: Empty, or the threshold under optax's name for it.
+        paths: The dotted path of each of the model's leaves.
+        dtype: Of the hyperparameters: real and at least float32, whatever the parameters are.
+        non_trainable: The positions of the leaves that must not move, whatever their group.
+    """
 
     groups: Mapping[str, Group]
-    clip: Mapping[str, float]  # Empty, or one entry under optax's name for the threshold.
+    clip: Mapping[str, float]
     paths: tuple[str, ...]
-    dtype: Any  # Of the hyperparameters: real and at least float32, whatever the parameters are.
+    dtype: DTypeLike
     non_trainable: frozenset[int]
 
     @property
     def active(self) -> dict[str, Group]:
+        """The groups that are not frozen."""
         return {name: group for name, group in self.groups.items() if not group.frozen}
 
     @property
     def trained(self) -> set[int]:
+        """The positions of their leaves."""
         return {i for group in self.active.values() for i in group.members}
 
-    def with_field(self, name: str, field: str, value: Any) -> "Recipe":
+    def with_field(self, name: str, field: str, value: object) -> "Recipe":
+        """The recipe with one argument of the rule of group `name` replaced."""
         group = self.groups[name]
         changed = dataclasses.replace(group, rule=group.rule.with_fields(**{field: value}))
         return dataclasses.replace(self, groups={**self.groups, name: changed})
 
 
-Groups = Mapping[str, ParamGroup] | None
-
-
 def _partition(model: PyTree, wrt: set[int], groups: Groups) -> dict[str, set[int]]:
+    """The positions of each group's leaves."""
     members: dict[str, set[int]] = {}
     left = set(wrt)
     for name, group in (groups or {}).items():
@@ -126,75 +174,116 @@ def _partition(model: PyTree, wrt: set[int], groups: Groups) -> dict[str, set[in
             )
         taken = select_among(group.where, model, wrt)
         members[name] = taken & left
-        if not members[name]:
+        if not taken:
             paths = paths_of(model)
-            examples = ", ".join(dotted(paths[i]) for i in sorted(wrt)[:6])
-            reason = (
-                "earlier groups took all of its leaves, so list it before them"
-                if taken
-                else f"its filter takes no trained parameter. Their paths start: {examples}"
+            examples = ", ".join(dotted(paths[i]) for i in sorted(wrt)[:_PATHS_SHOWN])
+            raise ValueError(
+                f"Parameter group {name!r} is empty: its filter takes no trained parameter. "
+                f"Their paths start: {examples}."
             )
-            raise ValueError(f"Parameter group {name!r} is empty: {reason}.")
+        if not members[name]:
+            raise ValueError(
+                f"Parameter group {name!r} is empty: earlier groups took all of its leaves, so "
+                "list it before them."
+            )
         left -= taken
     return {**members, DEFAULT: left}
 
 
 def group_masks(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> dict[str, PyTree]:
-    """A mask for each group, `default` included. Together they partition the `wrt` leaves."""
+    """Shows which leaves each group gets.
+
+    Args:
+        model: The model to train.
+        config: Its `wrt` is read.
+        groups: Parameter groups by name, in the order in which they are tried.
+
+    Returns:
+        For each group and for `"default"`, the model's shape with `True` or `False` at each trained
+        leaf and `None` elsewhere. Each trained leaf is true in exactly one.
+
+    Raises:
+        TypeError: A group is not a `ParamGroup`.
+        ValueError: A group is empty, or has a name that is not allowed.
+    """
     wrt = trainable(config.wrt, model)
     members = _partition(model, wrt, groups)
     return {name: mask_over(model, wrt, taken) for name, taken in members.items()}
 
 
-def _rate(name: str, spec: ParamGroup, rule: Rule, base: Any) -> tuple[Any, float]:
-    """The group's curve and its ratio. The group's own rate wins over that of its rule."""
-    own = rule.fields.get("learning_rate") if rule is spec.rule else None
-    curve = base if rule.takes("learning_rate") else None
-    if spec.ratio == 0 or spec.learning_rate == 0:
-        return curve, 0.0
-    if spec.ratio is None and spec.learning_rate is None:
-        if own is None:
-            return curve, 1.0
-        if callable(own) or base is None:
-            return own, 1.0
-    if curve is None:
-        culprit = "the base Rule" if base is None else rule.name
-        raise ValueError(f"Group {name!r} sets a rate, but {culprit} has no learning_rate.")
-    if spec.ratio is not None:
-        return curve, spec.ratio
-    if callable(curve):
-        raise ValueError(
-            f"Group {name!r} sets a learning_rate, but the base rate is a schedule. "
-            "Give the group ratio= instead."
+def resolve(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> Recipe:
+    """Applies the filters to the model, and gives each group a complete rule.
+
+    Raises:
+        TypeError: `config` is neither an `OptimizerConfig` nor a `Rule`.
+        ValueError: Nothing would be trained, or a group asks for what its rule does not have.
+    """
+    if not isinstance(config, OptimizerConfig | Rule):
+        raise TypeError(
+            f"Expected an OptimizerConfig or a Rule, not {type(config).__name__}. "
+            "Wrap an optax transformation with Optimizer(model, transformation)."
         )
-    rate: Any = spec.learning_rate or own
-    return curve, float(rate) / float(curve)
+    leaves = leaves_of(model)
+    wrt = trainable(config.wrt, model)
+    base_decayed = decayed(decay_filter(config), model, wrt)
+
+    resolved: dict[str, Group] = {}
+    for name, members in _partition(model, wrt, groups).items():
+        asked = (groups or {}).get(name) or ParamGroup(True)
+        rule, ratio = _complete_rule(name, asked, config)
+        decays = base_decayed
+        if isinstance(asked.rule, Rule) and decay_filter(rule) is not None:
+            decays = decayed(decay_filter(rule), model, members)
+        if rule.mask_argument is None and rule.fields.get("weight_decay") and members - decays:
+            raise ValueError(f"Group {name!r}: {rule.name} takes no mask for the decay filter.")
+        resolved[name] = Group(
+            rule=rule,
+            ratio=ratio,
+            anchor=_anchor(name, asked.anchor, leaves, members),
+            own_decay=asked.weight_decay is not None,
+            members=tuple(sorted(members)),
+            decayed=frozenset(decays & members),
+            size=sum(leaves[i].size for i in members),
+            maximize=asked.maximize,
+        )
+
+    dtype = jnp.float32
+    if all(jnp.finfo(leaves[i].dtype).bits == 64 for i in wrt):
+        dtype = jnp.result_type(float)
+    recipe = Recipe(
+        groups=resolved,
+        clip=_clip_of(config),
+        paths=tuple(map(dotted, paths_of(model))),
+        dtype=dtype,
+        non_trainable=frozenset(non_trainable(model)),
+    )
+    if not recipe.trained:
+        raise ValueError("Every parameter is in a frozen group, so there is nothing to train.")
+    return recipe
 
 
-def _rule(
-    name: str, spec: ParamGroup, config: OptimizerConfig | Rule, base: Rule
+def _clip_of(config: OptimizerConfig | Rule) -> dict[str, float]:
+    clip = {}
+    for option, field in CLIP_FIELDS.items():
+        threshold = getattr(config, option)
+        if threshold is not None:
+            clip[field] = float(threshold)
+    return clip
+
+
+def _complete_rule(
+    name: str, asked: ParamGroup, config: OptimizerConfig | Rule
 ) -> tuple[Rule, float]:
-    """The group's rule, with its curve and decay filled in, and its ratio."""
-    rule = rule_of_type(spec.rule, config) if isinstance(spec.rule, str) else spec.rule or base
-    curve, ratio = _rate(name, spec, rule, base.fields.get("learning_rate"))
-    if curve is not None:
-        rule = rule.with_fields(learning_rate=curve)
+    """The group's rule, with its rate and decay filled in, and its ratio to that rate."""
+    base = _as_rule(config, config)
+    rule = base
+    if asked.rule is not None:
+        rule = _as_rule(asked.rule, config)
 
-    anchored = not (isinstance(spec.anchor, str) and spec.anchor == "zero")
-    if "weight_decay" not in {*parameters_of(rule.factory), *rule.fields}:
-        if spec.weight_decay or anchored:
-            raise ValueError(
-                f"Group {name!r} sets {'an anchor' if anchored else 'weight_decay'}, but "
-                f"{rule.name} has no weight_decay. Use a rule that has, such as 'adamw'."
-            )
-    elif spec.weight_decay is not None:
-        rule = rule.with_fields(weight_decay=spec.weight_decay)
-    if anchored:
-        pull = {field: rule.argument(field) for field in ("learning_rate", "weight_decay")}
-        for field, value in pull.items():
-            if value is None:
-                raise ValueError(f"Group {name!r} sets an anchor, so its rule needs a {field}.")
-        rule = rule.with_fields(**pull)
+    rate, ratio = _rate_and_ratio(name, asked, rule, base.fields.get("learning_rate"))
+    if rate is not None:
+        rule = rule.with_fields(learning_rate=rate)
+    rule = _with_decay(name, asked, rule)
 
     for field, parameter in parameters_of(rule.factory).items():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -204,55 +293,94 @@ def _rule(
     return rule, ratio
 
 
-def _anchor(name: str, anchor: Any, leaves: list[Any], members: set[int]) -> Any:
-    if isinstance(anchor, str):
+def _as_rule(given: OptimizerType | OptimizerConfig | Rule, config: OptimizerConfig | Rule) -> Rule:
+    """A type that is given by name takes its numbers from `config`."""
+    if isinstance(given, Rule):
+        return given
+    if isinstance(given, OptimizerConfig):
+        return rule_of_type(given.optimizer_type, config)
+    return rule_of_type(given, config)
+
+
+def _rate_and_ratio(
+    name: str, asked: ParamGroup, rule: Rule, base_rate: Rate | None
+) -> tuple[Rate | None, float]:
+    """The rate that the group follows, and its ratio to it.
+
+    Where it can, a group follows the base rate, so that one schedule moves all groups. The group's
+    own `ratio` or `learning_rate` wins over the rate in its rule.
+    """
+    followed = None
+    if rule.takes("learning_rate"):
+        followed = base_rate
+    if asked.ratio == 0 or asked.learning_rate == 0:
+        return followed, 0.0
+    if asked.ratio is not None:
+        return _required_rate(name, rule, base_rate), asked.ratio
+
+    wanted = asked.learning_rate
+    if wanted is None:
+        if rule is not asked.rule or rule.fields.get("learning_rate") is None:
+            return followed, 1.0
+        own_rate: Rate = rule.fields["learning_rate"]
+        if callable(own_rate) or base_rate is None:  # No ratio can express it.
+            return own_rate, 1.0
+        wanted = own_rate
+    followed = _required_rate(name, rule, base_rate)
+    if callable(followed):
+        raise ValueError(
+            f"Group {name!r} sets a learning_rate, but the base rate is a schedule. "
+            "Give the group ratio= instead."
+        )
+    return followed, float(wanted) / float(followed)
+
+
+def _required_rate(name: str, rule: Rule, base_rate: Rate | None) -> Rate:
+    """The base rate, for a group that sets its own as a ratio to it."""
+    if base_rate is None:
+        raise ValueError(f"Group {name!r} sets a rate, but the base Rule has no learning_rate.")
+    if not rule.takes("learning_rate"):
+        raise ValueError(f"Group {name!r} sets a rate, but {rule.name} has no learning_rate.")
+    return base_rate
+
+
+def _with_decay(name: str, asked: ParamGroup, rule: Rule) -> Rule:
+    """The rule with the group's decay, and with the two numbers that an anchor needs."""
+    is_anchored = _is_anchor(asked.anchor)
+    if "weight_decay" not in {*parameters_of(rule.factory), *rule.fields}:
+        for option, is_set in (("an anchor", is_anchored), ("weight_decay", asked.weight_decay)):
+            if is_set:
+                raise ValueError(
+                    f"Group {name!r} sets {option}, but {rule.name} has no weight_decay. "
+                    "Use a rule that has, such as 'adamw'."
+                )
+        return rule
+    if asked.weight_decay is not None:
+        rule = rule.with_fields(weight_decay=asked.weight_decay)
+    if is_anchored:
+        for field in ("learning_rate", "weight_decay"):
+            value = rule.argument(field)
+            if value is None:
+                raise ValueError(f"Group {name!r} sets an anchor, so its rule needs a {field}.")
+            rule = rule.with_fields(**{field: value})
+    return rule
+
+
+def _is_anchor(anchor: object) -> bool:
+    """Anything but `"zero"`. An array must not be compared with that text."""
+    return not (isinstance(anchor, str) and anchor == "zero")
+
+
+def _anchor(
+    name: str, anchor: PyTree, leaves: list[Array], members: set[int]
+) -> Literal["zero", "init"] | dict[int, Array]:
+    """A named anchor as it is, and a model as its arrays at the group's positions."""
+    if isinstance(anchor, str) and anchor in ("zero", "init"):
         return anchor
     targets = leaves_of(anchor)
-    if len(targets) != len(leaves) or not all(
+    fits = len(targets) == len(leaves) and all(
         eqx.is_array(targets[i]) and targets[i].shape == leaves[i].shape for i in members
-    ):
+    )
+    if not fits:
         raise ValueError(f"The anchor of group {name!r} must have the model's tree and shapes.")
     return {i: targets[i] for i in members}
-
-
-def resolve(model: PyTree, config: OptimizerConfig | Rule, groups: Groups) -> Recipe:
-    if not isinstance(config, OptimizerConfig | Rule):
-        raise TypeError(
-            f"Expected an OptimizerConfig or a Rule, not {type(config).__name__}. "
-            "Wrap an optax transformation with Optimizer(model, transformation)."
-        )
-    base = config if isinstance(config, Rule) else rule_of_type(config.optimizer_type, config)
-    leaves = leaves_of(model)
-    wrt = trainable(config.wrt, model)
-    base_decayed = decayed(decay_filter(config), model, wrt)
-
-    resolved: dict[str, Group] = {}
-    for name, members in _partition(model, wrt, groups).items():
-        spec = (groups or {}).get(name) or ParamGroup(True)
-        rule, ratio = _rule(name, spec, config, base)
-        own_filter = decay_filter(rule) if isinstance(spec.rule, Rule) else None
-        decays = base_decayed if own_filter is None else decayed(own_filter, model, members)
-        if rule.mask_argument is None and rule.fields.get("weight_decay") and members - decays:
-            raise ValueError(f"Group {name!r}: {rule.name} takes no mask for the decay filter.")
-        resolved[name] = Group(
-            rule=rule,
-            ratio=ratio,
-            anchor=_anchor(name, spec.anchor, leaves, members),
-            own_decay=spec.weight_decay is not None,
-            members=tuple(sorted(members)),
-            decayed=frozenset(decays & members),
-            size=sum(leaves[i].size for i in members),
-            maximize=spec.maximize,
-        )
-    clip = {
-        field: float(value)
-        for option, field in CLIP_FIELDS.items()
-        if (value := getattr(config, option)) is not None
-    }
-    is_double = all(jnp.finfo(leaves[i].dtype).bits == 64 for i in wrt)
-    dtype = jnp.result_type(float) if is_double else jnp.float32
-    paths = tuple(map(dotted, paths_of(model)))
-    recipe = Recipe(resolved, clip, paths, dtype, frozenset(non_trainable(model)))
-    if not recipe.trained:
-        raise ValueError("Every parameter is in a frozen group, so there is nothing to train.")
-    return recipe

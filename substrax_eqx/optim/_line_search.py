@@ -1,7 +1,7 @@
-"""One update of a transformation that searches along a line, such as `optax.lbfgs`."""
+"""One update of a transformation that evaluates the loss itself, such as `optax.lbfgs`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,21 +9,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._core.trees import is_weak
-from ._optimizer import Model, Optimizer, steepest
-from ._state import LINE_SEARCHES, nodes
-from ._wrappers import SwitchState
+from .._core.trees import is_weak, replaced
+from ._demands import loss_arguments
+from ._optimizer import Model, Optimizer
+from ._state import LINE_SEARCHES, SwitchState, by_position, nodes
 
 
-def _stored(state: optax.OptState, nothing: Any) -> Any:
-    """The value and gradient that the search making the next update holds, or `nothing`."""
-    for _, node in nodes(state, SwitchState, *LINE_SEARCHES):
-        if isinstance(node, SwitchState):
-            first, second = _stored(node.first, nothing), _stored(node.second, nothing)
-            return optax.tree.where(node.remaining > 0, first, second)
-        if node.grad is not None:
-            return optax.tree.cast_like((node.value, node.grad), nothing)
-    return nothing
+class _Evaluation(NamedTuple):
+    """The loss and its gradient at one point."""
+
+    value: Float[Array, ""]
+    gradients: PyTree
 
 
 def update_with_line_search(
@@ -33,17 +29,61 @@ def update_with_line_search(
     *,
     objective_changed: Bool[ArrayLike, ""],
 ) -> tuple[Model, Optimizer, Float[Array, ""]]:
-    """Updates the model, supplying optax's `value`, `grad` and `value_fn` from `loss_fn(model)`.
+    """Updates the model with an optimizer that calls the loss itself.
+
+    It supplies what optax asks for: `value`, `grad` and `value_fn` for a line search, `obj_fn` for
+    Sophia, and `grad_fn` for SAM in opaque mode.
 
     Args:
+        model: The model that the optimizer was built on, or a later one.
+        optimizer: Its optimizer.
+        loss_fn: From a model to its loss.
         objective_changed: A traced flag, true for a new batch or for parameters moved outside the
             search. When false, the value and gradient that the search stored are reused.
 
     Returns:
         The model, the optimizer, and the loss before the update.
+
+    Raises:
+        ValueError: The trained leaves differ in precision, or the state is weakly typed.
+
+    Example:
+        ```python
+        optimizer = Optimizer(model, with_strong_state_types(optax.lbfgs()))
+        model, optimizer, value = update_with_line_search(
+            model, optimizer, loss, objective_changed=False
+        )
+        ```
     """
     trained: PyTree
     trained, rest = optimizer.partition(model)
+    _check_types(trained, optimizer)
+    params = optimizer.params(model)
+    real_dtype = jnp.finfo(jax.tree.leaves(params)[0].dtype).dtype
+
+    @jax.jit  # The search evaluates it in several places; this traces it once.
+    def loss_at(params: PyTree) -> Float[Array, ""]:
+        candidate = eqx.combine(optax.tree.cast_like(params, trained), rest)
+        return jnp.asarray(loss_fn(candidate), real_dtype)
+
+    def loss_at_part(part: PyTree) -> Float[Array, ""]:
+        """A rule that trains one group passes that group's leaves alone."""
+        return loss_at(replaced(params, by_position(part, optimizer.blueprint.structure)))
+
+    # An infinite value is also how optax marks a search that has stored nothing yet.
+    nothing = _Evaluation(jnp.asarray(jnp.inf, real_dtype), optax.tree.zeros_like(params))
+    stored = _stored(optimizer.opt_state, nothing)
+    value, gradients = jax.lax.cond(
+        jnp.logical_or(objective_changed, ~jnp.isfinite(stored.value)),
+        lambda: _Evaluation(*jax.value_and_grad(loss_at)(params)),
+        lambda: stored,
+    )
+    extra = loss_arguments(optimizer.opt_state, value, gradients, loss_at_part)
+    model, optimizer = optimizer.update(model, gradients, **extra)
+    return model, optimizer, value
+
+
+def _check_types(trained: PyTree, optimizer: Optimizer) -> None:
     dtypes = {str(jnp.finfo(leaf.dtype).dtype) for leaf in jax.tree.leaves(trained)}
     if len(dtypes) > 1:
         raise ValueError(f"A line search needs parameters of one dtype, not {sorted(dtypes)}.")
@@ -52,21 +92,15 @@ def update_with_line_search(
             "The optimizer's state is weakly typed, so its step would compile twice. "
             "Wrap the transformation in with_strong_state_types."
         )
-    params = optimizer.params(model)
-    dtype = jnp.finfo(jax.tree.leaves(params)[0].dtype).dtype
 
-    @jax.jit  # The search evaluates it in several places; this traces it once.
-    def value_fn(params: PyTree) -> Float[Array, ""]:
-        return jnp.asarray(loss_fn(eqx.combine(optax.tree.cast_like(params, trained), rest)), dtype)
 
-    nothing = jnp.asarray(jnp.inf, dtype), optax.tree.zeros_like(params)
-    stored = _stored(optimizer.opt_state, nothing)
-    value, grads = jax.lax.cond(
-        jnp.logical_or(objective_changed, ~jnp.isfinite(stored[0])),
-        lambda: jax.value_and_grad(value_fn)(params),
-        lambda: stored,
-    )
-    model, optimizer = optimizer.update(
-        model, grads, value=value, grad=jax.tree.map(steepest, grads), value_fn=value_fn
-    )
-    return model, optimizer, value
+def _stored(state: optax.OptState, nothing: _Evaluation) -> PyTree:
+    """The evaluation that the search making the next update holds, or else `nothing`."""
+    for node in nodes(state, SwitchState, *LINE_SEARCHES):
+        if isinstance(node, SwitchState):
+            first = _stored(node.first, nothing)
+            second = _stored(node.second, nothing)
+            return optax.tree.where(node.remaining > 0, first, second)
+        if node.grad is not None:
+            return optax.tree.cast_like(_Evaluation(jnp.asarray(node.value), node.grad), nothing)
+    return nothing

@@ -1,7 +1,7 @@
 """The optimizer as one pytree that updates a whole model."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Float, Int32, PyTree
 
 from .._core.trees import (
+    Structure,
     dotted,
     is_narrow,
     is_none,
@@ -21,8 +22,10 @@ from .._core.trees import (
     strongly_typed,
     widened,
 )
+from ._adapter import adapted
 from ._buffers import leaving_alone, non_trainable
-from ._evaluation import keeping_slow_weights, prescribed_weights
+from ._demands import check_takes_mean_gradient, steepest
+from ._evaluation import check_sees_the_model, prescribed_weights
 from ._filters import PARAMETERS, FilterLike, trainable
 from ._groups import DEFAULT, Groups, Recipe, resolve
 from ._rules import OptimizerConfig, Rule
@@ -31,20 +34,33 @@ from ._transformation import build
 
 Model = TypeVar("Model")
 
+UPDATE_SCOPE = "optimizer_update"
+"""Names the update's operations in a traced program."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blueprint:
-    """An optimizer's static part. It is compared by identity, so `jit` hashes it at no cost."""
+    """An optimizer's static part. It is compared by identity, so `jit` hashes it at no cost.
+
+    Attributes:
+        transformation: What an update calls, with all of the adapter's wrappers.
+        given: What the optimizer was built from.
+        wrt: The filter that chose the leaves to train.
+        trained: Their positions among the model's leaves.
+        structure: That of the model, with `None` as a leaf.
+        size: How many numbers the trained leaves hold.
+        recipe: The resolved config and groups. `None` for a raw transformation.
+        leaf_ids: The `id` of each trained leaf as it was given. While that model lives, these tell
+            which of its parts the optimizer was built on.
+    """
 
     transformation: optax.GradientTransformationExtraArgs
-    given: optax.GradientTransformation | Recipe
+    given: optax.GradientTransformation | optax.MultiSteps | Recipe
     wrt: FilterLike
     trained: tuple[int, ...]
-    structure: Any  # Of the model, with `None` as a leaf.
-    size: int  # Of the trained leaves, in elements.
+    structure: Structure
+    size: int
     recipe: Recipe | None
-    # The `id` of each trained leaf as it was given. While that model lives, these tell which of its
-    # parts the optimizer was built on.
     leaf_ids: tuple[int, ...]
 
 
@@ -54,7 +70,14 @@ class Optimizer(eqx.Module):
     Attributes:
         opt_state: The transformation's state.
         step: The number of updates made.
-        master: Float32 copies of the trained leaves that are narrower than that.
+        master: Float32 copies of the trained leaves that are narrower than that, by position.
+        blueprint: All that stays the same from step to step.
+
+    Example:
+        ```python
+        optimizer = Optimizer(model, optax.adam(1e-3))
+        model, optimizer = optimizer.update(model, eqx.filter_grad(loss)(model))
+        ```
     """
 
     opt_state: optax.OptState
@@ -65,15 +88,29 @@ class Optimizer(eqx.Module):
     def __init__(
         self,
         model: PyTree,
-        transformation: optax.GradientTransformation | Recipe,
+        transformation: optax.GradientTransformation | optax.MultiSteps | Recipe,
         wrt: FilterLike = PARAMETERS,
     ) -> None:
+        """Starts the transformation's state on the model's trained leaves.
+
+        Args:
+            model: Any pytree with floating-point arrays.
+            transformation: Any optax transformation. For a config, call `create_optimizer`.
+            wrt: A filter that takes the leaves to train.
+
+        Raises:
+            TypeError: `transformation` is not an optax transformation.
+            ValueError: `wrt` takes nothing, or the transformation cannot train a model from the
+                gradient of a batch. The message says how to get the same.
+        """
         if isinstance(transformation, Recipe):
-            recipe, trained, update = transformation, transformation.trained, build(transformation)
-        elif isinstance(transformation, optax.GradientTransformation):
-            recipe, trained = None, trainable(wrt, model)
-            update = keeping_slow_weights(transformation)
-            update = leaving_alone(update, non_trainable(model) & trained)
+            recipe = transformation
+            trained = recipe.trained
+            wrapped = build(recipe)
+        elif isinstance(transformation, optax.GradientTransformation | optax.MultiSteps):
+            recipe = None
+            trained = trainable(wrt, model)
+            wrapped = leaving_alone(adapted(transformation), non_trainable(model) & trained)
         else:
             raise TypeError(
                 f"Optimizer wraps an optax transformation, not {type(transformation).__name__}. "
@@ -82,7 +119,7 @@ class Optimizer(eqx.Module):
         given = pick(model, sorted(trained))
         leaves = {i: jnp.asarray(leaf) for i, leaf in given.items()}
         self.blueprint = Blueprint(
-            transformation=update,
+            transformation=wrapped,
             given=transformation,
             wrt=wrt,
             trained=tuple(leaves),
@@ -93,7 +130,9 @@ class Optimizer(eqx.Module):
         )
         self.master = {i: widened(leaf) for i, leaf in leaves.items() if is_narrow(leaf)}
         params = only(model, strongly_typed(leaves | self.master))
-        self.opt_state = _unshared(update.init(params), params)
+        self.opt_state = _unshared(wrapped.init(params), params)
+        check_takes_mean_gradient(self.opt_state)
+        check_sees_the_model(self.opt_state, params)
         self.step = jnp.asarray(0, jnp.int32)
 
     @property
@@ -102,42 +141,70 @@ class Optimizer(eqx.Module):
         return self.blueprint.wrt
 
     def partition(self, model: Model) -> tuple[Model, Model]:
-        """The trained leaves and the rest, as `eqx.partition` gives them.
+        """Splits a model as `eqx.partition` does.
 
-        Differentiating the first alone spends nothing on frozen leaves.
+        Args:
+            model: One with the structure that the optimizer was built on.
+
+        Returns:
+            The trained leaves, and the rest. Differentiating the first alone spends nothing on
+            frozen leaves.
         """
         trained = self._trained_leaves(model, "model")
         return only(model, trained), replaced(model, dict.fromkeys(trained))
 
     def params(self, model: PyTree) -> PyTree:
-        """What optax sees as the parameters: the trained leaves, at float32 or wider."""
+        """What optax sees as the parameters.
+
+        Args:
+            model: One with the structure that the optimizer was built on.
+
+        Returns:
+            Its trained leaves at float32 or wider, with `None` for all others.
+        """
         leaves = self._trained_leaves(model, "model")
         for i, master in self.master.items():
             # Where the leaf was changed outside the optimizer, its master copy is stale.
-            current = _bits(master.astype(leaves[i].dtype)) == _bits(leaves[i])
-            leaves[i] = jnp.where(current, master, widened(leaves[i]))
+            is_current = _bits(master.astype(leaves[i].dtype)) == _bits(leaves[i])
+            leaves[i] = jnp.where(is_current, master, widened(leaves[i]))
         return only(model, leaves)
 
     def eval_model(self, model: Model) -> Model:
         """The model with the weights that this optimizer prescribes for evaluation.
 
-        Those are the average of a schedule-free optimizer and the slow weights of
-        `optax.lookahead`. Any other optimizer prescribes the weights that it trains.
+        Those are the average of a schedule-free optimizer, the slow weights of `optax.lookahead`,
+        and SAM's weights from before its adversarial steps. Any other optimizer prescribes the
+        weights that it trains.
+
+        Args:
+            model: The one that the latest `update` returned.
+
+        Returns:
+            A model to evaluate or export. Training goes on from the one that was passed.
         """
         trained = self._trained_leaves(model, "model")
-        weights = prescribed_weights(self.opt_state, pick(self.params(model), trained))
+        params = pick(self.params(model), trained)
+        weights = prescribed_weights(self.opt_state, params, self.blueprint.structure)
         return replaced(model, {i: weights[i].astype(leaf.dtype) for i, leaf in trained.items()})
 
-    def update(self, model: Model, grads: PyTree, **extra: Any) -> tuple[Model, "Optimizer"]:
-        """One step, from gradients as `eqx.filter_grad` returns them. `extra` goes to optax."""
+    def update(self, model: Model, grads: PyTree, **extra: object) -> tuple[Model, "Optimizer"]:
+        """Makes one step.
+
+        Args:
+            model: One with the structure that the optimizer was built on.
+            grads: Its gradient, as `eqx.filter_grad` returns it.
+            **extra: Passed to the transformation, such as the `value` that `polyak_sgd` reads.
+
+        Returns:
+            The new model and the new optimizer.
+
+        Raises:
+            ValueError: A trained leaf has no gradient or one of another shape, or the model has
+                another structure.
+        """
         params = self.params(model)
         gradients = self._trained_leaves(grads, "gradient")
-        for i, leaf in pick(params, gradients).items():
-            if gradients[i].shape != leaf.shape:  # It would broadcast, and reshape the model.
-                raise ValueError(
-                    f"The gradient of {dotted(paths_of(model)[i])} has shape {gradients[i].shape}, "
-                    f"not {leaf.shape}. Average per-example gradients before the update."
-                )
+        _check_shapes(gradients, params)
         descent = only(model, {i: steepest(widened(g)) for i, g in gradients.items()})
         with jax.named_scope(UPDATE_SCOPE):
             updates, opt_state = self.blueprint.transformation.update(
@@ -149,13 +216,18 @@ class Optimizer(eqx.Module):
         stepped = self.replace(opt_state=opt_state, step=self.step + 1, master=master)
         return replaced(model, strongly_typed(moved | narrow)), stepped
 
-    def replace(self, **fields: Any) -> "Optimizer":
-        """A copy with some attributes replaced, such as a restored `opt_state`."""
+    def replace(self, **fields: object) -> "Optimizer":
+        """A copy with some attributes replaced.
+
+        Args:
+            **fields: The new values, such as a restored `opt_state`. They are not checked.
+        """
         copy = object.__new__(Optimizer)
         vars(copy).update(vars(self), **fields)
         return copy
 
-    def _trained_leaves(self, tree: PyTree, role: str) -> dict[int, Any]:
+    def _trained_leaves(self, tree: PyTree, role: str) -> dict[int, Array]:
+        """The leaves of a model or a gradient that are trained. `role` names the tree in errors."""
         leaves = leaves_of(tree)
         if len(leaves) != self.blueprint.structure.num_leaves:
             raise ValueError(
@@ -172,13 +244,14 @@ class Optimizer(eqx.Module):
         return {i: leaves[i] for i in self.blueprint.trained}
 
 
-UPDATE_SCOPE = "optimizer_update"
-"""Names the update's operations in a traced program."""
-
-
-def steepest(gradient: Array) -> Array:
-    """JAX's gradient of a complex parameter is the conjugate of the direction of ascent."""
-    return gradient.conj() if jnp.iscomplexobj(gradient) else gradient
+def _check_shapes(gradients: dict[int, Array], params: PyTree) -> None:
+    """A gradient of another shape would broadcast, and so reshape the model."""
+    for i, leaf in pick(params, gradients).items():
+        if gradients[i].shape != leaf.shape:
+            raise ValueError(
+                f"The gradient of {dotted(paths_of(params)[i])} has shape {gradients[i].shape}, "
+                f"not {leaf.shape}. Average per-example gradients before the update."
+            )
 
 
 def _bits(leaf: Array) -> Array:
@@ -190,7 +263,7 @@ def _unshared(state: optax.OptState, params: PyTree) -> optax.OptState:
     """Some states start as the parameters' own buffers, and one buffer cannot be donated twice."""
     seen = set(map(id, jax.tree.leaves(params)))
 
-    def own(leaf: Any) -> Any:
+    def own(leaf: object) -> object:
         if isinstance(leaf, jax.Array) and id(leaf) in seen:
             return jnp.copy(leaf)
         seen.add(id(leaf))
@@ -202,14 +275,43 @@ def _unshared(state: optax.OptState, params: PyTree) -> optax.OptState:
 def create_optimizer(
     model: PyTree, config: OptimizerConfig | Rule, groups: Groups = None
 ) -> Optimizer:
-    """An `Optimizer` over `create_transformation(model, config, groups)`."""
+    """An `Optimizer` for a config or a `Rule`, and its parameter groups.
+
+    Args:
+        model: The model to train.
+        config: The base rule, with the clip and the leaves to train.
+        groups: Parameter groups by name, in the order in which they are tried.
+
+    Returns:
+        An optimizer over `create_transformation(model, config, groups)`.
+
+    Raises:
+        TypeError: `config` is neither an `OptimizerConfig` nor a `Rule`.
+        ValueError: A filter takes nothing, or a group asks for what its rule does not have.
+
+    Example:
+        ```python
+        config = OptimizerConfig(optimizer_type="adamw", learning_rate=1e-3, weight_decay=0.1)
+        groups = {"encoder": ParamGroup(PathContains("encoder"), ratio=0.1)}
+        optimizer = create_optimizer(model, config, groups)
+        ```
+    """
     return Optimizer(model, resolve(model, config, groups), config.wrt)
 
 
 def current_learning_rate(optimizer: Optimizer, group: str = DEFAULT) -> Float[Array, ""]:
     """The rate that the last update applied; before any update, the schedule at 0.
 
-    In a `switch_at`, a branch with no injected rate gives its line search's step size, or NaN.
+    Args:
+        optimizer: One whose rate `optax.inject_hyperparams` holds, as `create_optimizer` arranges.
+        group: The name of a parameter group.
+
+    Returns:
+        The rate. In a `switch_at`, a branch with no injected rate gives its line search's step
+        size, or NaN.
+
+    Raises:
+        ValueError: The state holds no rate, or the group is unknown or frozen.
     """
     rates = applied_rates(optimizer.opt_state)
     if not rates:
