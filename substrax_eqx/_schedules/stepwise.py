@@ -2,27 +2,42 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from .._core.arrays import as_array
 
+# How many steps of an optax schedule are computed in one call.
 _OPTAX_BLOCK = 4096
 
+Curve: TypeAlias = Callable[[int], PyTree]
+"""From a step to whatever the user's code returns for it, which is checked later."""
 
-def is_optax_schedule(curve: Callable[[int], Any] | None) -> bool:
+
+def is_optax_schedule(curve: Curve | None) -> bool:
+    """Whether optax made this function, which then counts steps from 0."""
     # Not by `__module__`, which `functools.wraps` copies to the user's own function.
-    return getattr(curve, "__globals__", {}).get("__name__", "").startswith("optax.sched")
+    module = getattr(curve, "__globals__", {}).get("__name__", "")
+    return module.startswith("optax.schedules")
 
 
-def stepwise(curve: Callable[[int], Any], total: int) -> Callable[[int], Any]:
-    """The curve's value at each step from 1 to `total`, which later calls leave as it is."""
+def stepwise(curve: Curve, total: int) -> Curve:
+    """A user's or optax's schedule in the one form that the trainer calls.
+
+    Args:
+        curve: A function of the step. One of optax's counts from 0, and any other from 1.
+        total: The last step.
+
+    Returns:
+        A function from each step `1 ... total` to its value, which later calls leave as it is.
+    """
     if is_optax_schedule(curve):
         return _OptaxCurve(curve, total)
 
-    def copying(t: int) -> Any:
+    def copying(t: int) -> PyTree:
         """An array is copied at once, in case the schedule refills it for the next step."""
         value = curve(t)
         if type(value) is float:
@@ -36,28 +51,36 @@ def stepwise(curve: Callable[[int], Any], total: int) -> Callable[[int], Any]:
 
 
 class _OptaxCurve:
-    """An optax schedule, on `t - 1`. One eager call costs many small steps, so it gets blocks."""
+    """An optax schedule, counted from 1.
 
-    def __init__(self, schedule: Callable[[Any], Any], total: int) -> None:
+    One eager call of it takes as long as many small training steps, so it is computed for a whole
+    block of steps at once.
+    """
+
+    def __init__(self, schedule: Curve, total: int) -> None:
         self._schedule = schedule
         self._total = total
-        self._first = -1
-        self._values: list[Any] | None = []  # `None` once it has refused a block.
+        self._takes_blocks = True
+        # The latest block alone, under optax's count of its first step.
+        self._blocks: dict[int, list[PyTree]] = {}
 
-    def __call__(self, t: int) -> Any:
-        # Blocks lie on a fixed grid, so a value does not depend on where calls are cut.
-        offset = (t - 1) % _OPTAX_BLOCK
-        if self._values is not None and self._first != t - 1 - offset:
-            self._first = t - 1 - offset
-            self._values = self._block()
-        if self._values is None:
-            return self._schedule(t - 1)
-        return self._values[offset]
+    def __call__(self, t: int) -> PyTree:
+        count = t - 1
+        # Blocks lie on a fixed grid, so a value does not depend on which steps were asked before.
+        offset = count % _OPTAX_BLOCK
+        start = count - offset
+        if self._takes_blocks and start not in self._blocks:
+            self._compute_block(start)
+        if self._takes_blocks:
+            return self._blocks[start][offset]
+        return self._schedule(count)
 
-    def _block(self) -> list[Any] | None:
-        counts = np.minimum(self._first + np.arange(_OPTAX_BLOCK), self._total - 1)
+    def _compute_block(self, start: int) -> None:
+        # The last block keeps the common shape, without asking for a step beyond the horizon.
+        counts = np.minimum(start + np.arange(_OPTAX_BLOCK), self._total - 1)
         try:
             # Given the array itself, a user's piece in `join_schedules` might reduce over it.
-            return np.asarray(jax.vmap(self._schedule)(jax.device_put(counts))).tolist()
+            values = jax.vmap(self._schedule)(jax.device_put(counts))
+            self._blocks = {start: np.asarray(values).tolist()}
         except Exception:  # Plain Python inside it. A real fault recurs in the single call.
-            return None
+            self._takes_blocks = False

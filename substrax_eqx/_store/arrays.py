@@ -16,6 +16,7 @@ from .._core.errors import import_extra
 from .._core.placement import Placement
 
 Named: TypeAlias = Sequence[tuple[str, Array]]
+"""The arrays of one section, such as the model or the optimizer, each with its path."""
 Index: TypeAlias = dict[str, list[dict[str, Any]]]
 """For each section, each array's name, dtype and shape, and where it is."""
 
@@ -24,10 +25,12 @@ _PACKED, _PACKED_BYTES = "packed", 1 << 18
 
 
 def _trains_alone(placement: Placement) -> bool:
+    """Whether this is one of several processes, with a run that the others take no part in."""
     return jax.process_count() > 1 and not placement.spans_processes
 
 
 def _checkpointer(placement: Placement) -> tuple[Any, Any]:
+    """The Orbax module, which is imported only now, and a checkpointer for these devices."""
     orbax = import_extra("orbax.checkpoint", "checkpoint")
     options = {}
     if _trains_alone(placement):
@@ -62,15 +65,27 @@ def _without_merge_warning() -> Iterator[None]:
 
 
 def described(name: str, array: Any) -> dict[str, Any]:
+    """An array's entry in the `Index`, without where it is."""
     return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
 
 
 def checksum_if_readable(arrays: Sequence[Array]) -> int | None:
-    """`None` where other processes hold some of the arrays."""
+    """The checksum of the arrays, or `None` where other processes hold some of them."""
     return checksum(arrays) if all(map(is_readable, arrays)) else None
 
 
 def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement) -> Index:
+    """Saves the arrays, and returns when they are written.
+
+    Args:
+        path: A folder that does not exist yet.
+        sections: The arrays of each section.
+        placement: Where they are. Every process that it spans must make this call.
+
+    Returns:
+        The index that `read_arrays` needs. A large array's entry has its name in Orbax under
+        `"array"`, and a small one's has its `"offset"` in the bytes that the small ones share.
+    """
     index: Index = {section: [] for section in sections}
     stored, packed, offset = {}, [np.zeros(1, np.uint8)], 1  # Orbax refuses an empty array.
     for section, named in sections.items():
@@ -95,7 +110,18 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
 def read_arrays(
     path: Path, index: Index, templates: Mapping[str, Named], placement: Placement
 ) -> dict[str, list[Array]]:
-    """The sections in `templates`, placed as those are, on however many devices."""
+    """Loads some sections, onto however many devices there are now.
+
+    Args:
+        path: The folder that `write_arrays` wrote.
+        index: What it returned.
+        templates: For each section to load, arrays with the dtypes, shapes and shardings wanted.
+            The caller has checked them against the index.
+        placement: The devices of this run.
+
+    Returns:
+        The arrays of each of those sections, in the order of its templates.
+    """
     orbax, checkpointer = _checkpointer(placement)
     pairs = {
         section: [(entry, like) for entry, (_, like) in zip(index[section], named, strict=True)]

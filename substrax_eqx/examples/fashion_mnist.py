@@ -5,8 +5,8 @@ https://github.com/zalandoresearch/fashion-mnist.
 """
 
 import gzip
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,10 +18,20 @@ import substrax_eqx as sx
 from substrax_eqx.optim import EXCLUDE_BIAS_AND_NORM_SCALE, OptimizerConfig
 
 Batch = dict[str, Array]
-State = eqx.nn.State
+State = eqx.nn.State  # BatchNorm's running statistics, which Equinox keeps outside the model.
+Schedule = Callable[[int], float]
+
+SIDE = 28
+CLASSES = 10
+BRIGHTEST = 255
+VALIDATION_BATCH = 250
+IDX_OF_BYTES = b"\0\0\x08"  # How such a file starts. Its next byte is the number of dimensions.
+IDX_SHAPE_OFFSET = 4
 
 
 class Block(eqx.Module):
+    """A convolution, 2x2 max pooling, BatchNorm and ReLU. It halves the height and the width."""
+
     conv: eqx.nn.Conv2d
     norm: eqx.nn.BatchNorm
 
@@ -39,6 +49,8 @@ class Block(eqx.Module):
 
 
 class CNN(eqx.Module):
+    """Two blocks and two dense layers, from one image to the logits of its class."""
+
     blocks: list[Block]
     hidden: eqx.nn.Linear
     head: eqx.nn.Linear
@@ -47,12 +59,14 @@ class CNN(eqx.Module):
     def __init__(self, channels: int, width: int, dropout: float, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 4)
         self.blocks = [Block(1, channels, keys[0]), Block(channels, 2 * channels, keys[1])]
-        self.hidden = eqx.nn.Linear(2 * channels * 7 * 7, width, key=keys[2])
-        self.head = eqx.nn.Linear(width, 10, key=keys[3])
+        pooled_side = SIDE // 2 // 2
+        self.hidden = eqx.nn.Linear(2 * channels * pooled_side**2, width, key=keys[2])
+        self.head = eqx.nn.Linear(width, CLASSES, key=keys[3])
         self.dropout = eqx.nn.Dropout(dropout)
 
     def __call__(self, image: Array, state: State, key: PRNGKeyArray) -> tuple[Array, State]:
-        x, keys = image[None] / 255, jax.random.split(key)
+        keys = jax.random.split(key)
+        x = image[None] / BRIGHTEST  # One channel.
         for block in self.blocks:
             x, state = block(x, state)
         x = jax.nn.relu(self.hidden(self.dropout(x.ravel(), key=keys[0])))
@@ -60,6 +74,7 @@ class CNN(eqx.Module):
 
 
 def classify(model: CNN, batch: Batch, state: State, key: PRNGKeyArray) -> tuple[Array, State]:
+    """The logits of a batch, and the new state. Its images share the state, but not a key."""
     batched = jax.vmap(model, in_axes=(0, None, 0), out_axes=(0, None), axis_name="batch")
     return batched(batch["image"], state, jax.random.split(key, len(batch["image"])))
 
@@ -82,11 +97,12 @@ class FashionMNIST(sx.Experiment):
 
     def loss(self, model: CNN, batch: Batch, *, state: State, key: PRNGKeyArray) -> sx.Loss:
         logits, state = classify(model, batch, state, key)
-        targets = optax.smooth_labels(jax.nn.one_hot(batch["label"], 10), self.smoothing)
+        targets = optax.smooth_labels(jax.nn.one_hot(batch["label"], CLASSES), self.smoothing)
         return sx.Loss(optax.softmax_cross_entropy(logits, targets).mean(), state=state)
 
     def forward(self, model: CNN, batch: Batch, *, state: State, key: PRNGKeyArray) -> Array:
-        return classify(model, batch, state, key)[0]
+        logits, _ = classify(model, batch, state, key)
+        return logits
 
     def metrics(self, model: CNN, batch: Batch, *, state: State, key: PRNGKeyArray) -> Batch:
         logits = self.forward(model, batch, state=state, key=key)
@@ -100,12 +116,16 @@ class FashionMNIST(sx.Experiment):
             weight_decay_filter=EXCLUDE_BIAS_AND_NORM_SCALE,
         )
 
-    def schedules(self) -> dict[str, Any]:
+    def schedules(self) -> dict[str, Callable[[int], Schedule]]:
         return {"learning_rate": lambda total: sx.one_cycle(total, self.learning_rate)}
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """The bytes of an IDX file, or of `<path>.gz`, in the shape that its header gives."""
+    """The bytes of an IDX file, or of `<path>.gz`, in the shape that its header gives.
+
+    Raises:
+        SetupError: The file is missing, or is of another kind.
+    """
     if path.is_file():
         raw = path.read_bytes()
     elif (packed := path.with_suffix(".gz")).is_file():
@@ -115,22 +135,25 @@ def read_idx(path: Path) -> np.ndarray:
             f"{packed} is missing. Install Debian's or Ubuntu's dataset-fashion-mnist, or download "
             "the files from https://github.com/zalandoresearch/fashion-mnist and pass --folder."
         )
-    if raw[:3] != b"\0\0\x08":
+    if not raw.startswith(IDX_OF_BYTES):
         raise sx.SetupError(f"{path} is not an IDX file of bytes.")
-    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-    return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    dimensions = raw[len(IDX_OF_BYTES)]
+    shape = np.frombuffer(raw, ">u4", count=dimensions, offset=IDX_SHAPE_OFFSET)  # Big-endian.
+    return np.frombuffer(raw, np.uint8, offset=IDX_SHAPE_OFFSET + shape.nbytes).reshape(shape)
 
 
 def data(experiment: FashionMNIST) -> tuple[sx.ArrayLoader, sx.ArrayLoader]:
-    """The images stay bytes until the model scales them, in a quarter of the memory."""
-    train, test = (
-        {
+    """The training and test loaders. Images stay bytes, in a quarter of the memory of floats."""
+
+    def read(part: str) -> dict[str, np.ndarray]:
+        return {
             "image": read_idx(experiment.folder / f"{part}-images-idx3-ubyte"),
             "label": read_idx(experiment.folder / f"{part}-labels-idx1-ubyte"),
         }
-        for part in ("train", "t10k")
-    )
-    return sx.ArrayLoader(train, experiment.batch_size, shuffle=True), sx.ArrayLoader(test, 250)
+
+    train = sx.ArrayLoader(read("train"), experiment.batch_size, shuffle=True)
+    test = sx.ArrayLoader(read("t10k"), VALIDATION_BATCH)
+    return train, test
 
 
 if __name__ == "__main__":

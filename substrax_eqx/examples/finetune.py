@@ -7,9 +7,9 @@ The default text is `pydoc_data.topics`, by the Python Software Foundation, whic
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -22,31 +22,47 @@ import substrax_eqx as sx
 from substrax_eqx._core.errors import import_extra
 from substrax_eqx.optim import OptimizerConfig, ParamGroup, Where
 
-Batch = dict[str, Any]
-Weights = Mapping[str, np.ndarray]
+Batch = dict[str, Array]
+HostBatch = dict[str, np.ndarray]  # As a loader yields it.
+Weights = Mapping[str, np.ndarray]  # By their names in Hugging Face's file.
+Schedule = Callable[[int], float]
+
+NORM_EPSILON = 1e-5
+HELD_OUT = 32  # Paragraphs.
+FEWEST_WORDS = 8  # A shorter paragraph is mostly a heading or a line of code.
 
 
 class Affine(eqx.Module):
+    """A pretrained weight and bias. The two subclasses apply them differently."""
+
     weight: Array
     bias: Array
 
     @classmethod
     def read(cls, weights: Weights, name: str) -> Self:
+        """The layer that is stored under this name."""
         return cls(jnp.asarray(weights[f"{name}.weight"]), jnp.asarray(weights[f"{name}.bias"]))
 
 
 class Dense(Affine):
+    """A linear layer. GPT-2 stores its weight with the inputs along the first axis."""
+
     def __call__(self, x: Array) -> Array:
         return x @ self.weight + self.bias
 
 
 class LayerNorm(Affine):
+    """Standardises each token's vector, then scales and shifts it."""
+
     def __call__(self, x: Array) -> Array:
         centred = x - x.mean(-1, keepdims=True)
-        return centred * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * self.weight + self.bias
+        standardised = centred * jax.lax.rsqrt(x.var(-1, keepdims=True) + NORM_EPSILON)
+        return standardised * self.weight + self.bias
 
 
 class Block(eqx.Module):
+    """Causal self-attention, then an MLP. Each reads a normalised input, and is added to it."""
+
     norms: list[LayerNorm]
     qkv: Dense
     mix: Dense
@@ -56,16 +72,19 @@ class Block(eqx.Module):
 
     def __init__(self, weights: Weights, name: str, heads: int) -> None:
         self.norms = [LayerNorm.read(weights, f"{name}.ln_{i}") for i in (1, 2)]
-        self.qkv, self.mix, self.up, self.down = (
-            Dense.read(weights, f"{name}.{part}")
-            for part in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-        )
+        self.qkv = Dense.read(weights, f"{name}.attn.c_attn")
+        self.mix = Dense.read(weights, f"{name}.attn.c_proj")
+        self.up = Dense.read(weights, f"{name}.mlp.c_fc")
+        self.down = Dense.read(weights, f"{name}.mlp.c_proj")
         self.heads = heads
 
     def __call__(self, x: Float[Array, "length width"]) -> Float[Array, "length width"]:
-        q, k, v = self.qkv(self.norms[0](x)).reshape(len(x), 3, self.heads, -1).swapaxes(0, 1)
-        x += self.mix(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-        return x + self.down(jax.nn.gelu(self.up(self.norms[1](x))))
+        attention_norm, mlp_norm = self.norms
+        projected = self.qkv(attention_norm(x)).reshape(len(x), 3, self.heads, -1)
+        queries, keys, values = projected.swapaxes(0, 1)
+        attended = jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
+        x += self.mix(attended.reshape(x.shape))
+        return x + self.down(jax.nn.gelu(self.up(mlp_norm(x))))
 
 
 class GPT2(eqx.Module):
@@ -90,6 +109,7 @@ class GPT2(eqx.Module):
 
 
 def fetch(pretrained: str, file: str) -> Path:
+    """One file of a model, from its folder or from the Hugging Face Hub."""
     if Path(pretrained).is_dir():
         return Path(pretrained, file)
     return Path(import_extra("huggingface_hub", "finetune").hf_hub_download(pretrained, file))
@@ -123,9 +143,10 @@ class FineTune(sx.Experiment):
         logits = jax.vmap(model)(batch["ids"][:, :-1])
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["ids"][:, 1:])
         is_real = batch["is_real"][:, 1:]
+        # The weight makes every token count the same, however they fall into batches.
         return sx.Loss(losses.mean(where=is_real), weight=is_real.sum())
 
-    def finalize_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+    def finalize_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
         return metrics | {"perplexity": math.exp(metrics["loss"])}
 
     def optimizer(self) -> OptimizerConfig:
@@ -144,20 +165,26 @@ class FineTune(sx.Experiment):
             "top": ParamGroup(Where(lambda m: (m.blocks[-1], m.norm)), anchor="init"),
         }
 
-    def schedules(self) -> dict[str, Any]:
+    def schedules(self) -> dict[str, Callable[[int], Schedule]]:
         return {"learning_rate": lambda total: sx.one_cycle(total, self.learning_rate)}
 
 
 def paragraphs(path: Path | None) -> list[str]:
-    """Each one once, so that none is both trained on and held out."""
+    """The text's paragraphs, each once, so that none is both trained on and held out."""
     from pydoc_data.topics import topics
 
-    text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8")
-    split = (part.split() for part in re.split(r"\n\s*\n", text))
-    return list(dict.fromkeys(" ".join(words) for words in split if len(words) >= 8))
+    text = "\n\n".join(topics.values())
+    if path is not None:
+        text = path.read_text(encoding="utf-8")
+    found = []
+    for paragraph in re.split(r"\n\s*\n", text):
+        words = paragraph.split()
+        if len(words) >= FEWEST_WORDS:
+            found.append(" ".join(words))
+    return list(dict.fromkeys(found))
 
 
-def padded(texts: Sequence[list[int]], lengths: Sequence[int], size: int) -> list[Batch]:
+def padded(texts: Sequence[list[int]], lengths: Sequence[int], size: int) -> list[HostBatch]:
     """Batches of `size` rows, at the shortest length that fits. Longer texts are cut."""
     buckets: dict[int, list[list[int]]] = {}
     for ids in texts:
@@ -166,24 +193,30 @@ def padded(texts: Sequence[list[int]], lengths: Sequence[int], size: int) -> lis
     batches = []
     for length, rows in buckets.items():
         for start in range(0, len(rows), size):
-            ids = np.full((size, length), -1, np.int32)  # Spare rows are padding too.
-            for row, tokens in zip(ids, rows[start : start + size], strict=False):
-                row[: len(tokens)] = tokens
-            batches.append({"ids": ids.clip(0), "is_real": ids >= 0})
+            ids = np.zeros((size, length), np.int32)
+            is_real = np.zeros((size, length), bool)  # Spare rows are padding too.
+            for row, tokens in enumerate(rows[start : start + size]):
+                ids[row, : len(tokens)] = tokens
+                is_real[row, : len(tokens)] = True
+            batches.append({"ids": ids, "is_real": is_real})
     return batches
 
 
-def data(experiment: FineTune) -> tuple[list[Batch], list[Batch]]:
-    """Shuffled training batches, and the last 32 paragraphs held out."""
+def data(experiment: FineTune) -> tuple[list[HostBatch], list[HostBatch]]:
+    """Shuffled training batches, and the last paragraphs held out."""
     file = fetch(experiment.pretrained, "tokenizer.json")
     tokenizer = import_extra("tokenizers", "finetune").Tokenizer.from_file(str(file))
     texts = [encoded.ids for encoded in tokenizer.encode_batch(paragraphs(experiment.text))]
-    if len(texts) < 64:
-        raise sx.SetupError(f"The text needs 64 paragraphs of 8 words or more, not {len(texts)}.")
+    if len(texts) < 2 * HELD_OUT:
+        raise sx.SetupError(
+            f"The text needs {2 * HELD_OUT} paragraphs of {FEWEST_WORDS} words or more, "
+            f"not {len(texts)}."
+        )
     rng = np.random.default_rng(0)
-    kept, held_out = texts[:-32], texts[-32:]
+    kept = texts[:-HELD_OUT]
     rng.shuffle(kept)
-    train, val = (padded(x, experiment.lengths, experiment.batch_size) for x in (kept, held_out))
+    train = padded(kept, experiment.lengths, experiment.batch_size)
+    val = padded(texts[-HELD_OUT:], experiment.lengths, experiment.batch_size)
     return [train[i] for i in rng.permutation(len(train))], val
 
 

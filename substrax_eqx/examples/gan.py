@@ -1,7 +1,7 @@
 """A GAN on a ring of eight Gaussians, in manual mode."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,15 +13,19 @@ from substrax_eqx.optim import Optimizer, OptimizerConfig, create_optimizer
 
 Players = dict[str, eqx.nn.MLP]
 Points = Float[Array, "rows 2"]
+Schedule = Callable[[int], float]
 
 _ANGLES = np.arange(8) * np.pi / 4
-MODES = 2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
-SPREAD = 0.1
-LATENT = 8
+MODES = 2 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)  # The Gaussians' centres.
+SPREAD = 0.1  # Their standard deviation.
+LATENT = 8  # The size of the noise that the generator turns into a point.
 PACK = 4  # The critic judges this many points at once, so it sees a lack of variety.
+BATCHES_PER_EPOCH = 100
+DRAWN_POINTS = 2000
 
 
 def sample(generator: eqx.nn.MLP, rows: int, key: PRNGKeyArray) -> Points:
+    """Fake points."""
     return jax.vmap(generator)(jax.random.normal(key, (rows, LATENT)))
 
 
@@ -53,15 +57,18 @@ class GAN(sx.Experiment):
             for name, rate in rates.items()
         }
 
-    def schedules(self) -> dict[str, Any]:
-        def generator_rate(total: int) -> Any:
+    def schedules(self) -> dict[str, object]:
+        def generator_rate(total: int) -> Schedule:
             return sx.one_cycle(total, self.generator_rate, pct_start=0.1)
 
-        def critic_rate(total: int) -> Any:
+        def critic_rate(total: int) -> Schedule:
             return lambda t: self.critic_rate * (1 - 0.9 * t / total)
 
+        def noise(total: int) -> Schedule:
+            return lambda t: self.noise * max(0, 1 - 2 * t / total)  # It is gone halfway.
+
         return {
-            "noise": lambda total: lambda t: self.noise * max(0, 1 - 2 * t / total),
+            "noise": noise,
             "opt": {
                 "generator": {"learning_rate": generator_rate},
                 "critic": {"learning_rate": critic_rate},
@@ -69,30 +76,35 @@ class GAN(sx.Experiment):
         }
 
     def scores(self, critic: eqx.nn.MLP, points: Points, key: PRNGKeyArray) -> Array:
+        """For each pack of points, the critic's logit that they are real."""
         noisy = points + self.noise * jax.random.normal(key, points.shape)
         return jax.vmap(critic)(noisy.reshape(-1, 2 * PACK))
 
     def critic_loss(
         self, critic: eqx.nn.MLP, generator: eqx.nn.MLP, real: Points, key: PRNGKeyArray
     ) -> Array:
-        keys = jax.random.split(key, 3)
-        on_real = self.scores(critic, real, keys[0])
-        on_fake = self.scores(critic, sample(generator, len(real), keys[1]), keys[2])
+        """Low where the critic tells real points from fake ones."""
+        real_key, sample_key, fake_key = jax.random.split(key, 3)
+        on_real = self.scores(critic, real, real_key)
+        on_fake = self.scores(critic, sample(generator, len(real), sample_key), fake_key)
         return (jax.nn.softplus(-on_real) + jax.nn.softplus(on_fake)).mean()
 
     def generator_loss(
         self, generator: eqx.nn.MLP, critic: eqx.nn.MLP, rows: int, key: PRNGKeyArray
     ) -> Array:
-        keys = jax.random.split(key)
-        on_fake = self.scores(critic, sample(generator, rows, keys[0]), keys[1])
+        """Low where the critic takes fake points for real."""
+        sample_key, fake_key = jax.random.split(key)
+        on_fake = self.scores(critic, sample(generator, rows, sample_key), fake_key)
         return jax.nn.softplus(-on_fake).mean()
 
     def train_step(
         self, model: Players, optimizers: dict[str, Optimizer], batch: Points, *, key: PRNGKeyArray
     ) -> sx.Step:
-        model, optimizers, losses = dict(model), dict(optimizers), {}
+        model = dict(model)  # Copies, which `update` changes.
+        optimizers = dict(optimizers)
+        losses = {}
 
-        def update(name: str, loss: Any, *arguments: Any) -> None:
+        def update(name: str, loss: Callable[..., Array], *arguments: object) -> None:
             losses[name], grads = eqx.filter_value_and_grad(loss)(model[name], *arguments)
             model[name], optimizers[name] = optimizers[name].update(model[name], grads)
 
@@ -105,6 +117,7 @@ class GAN(sx.Experiment):
 
 
 def mixture(rows: int) -> np.ndarray:
+    """Real points, the same at each call."""
     rng = np.random.default_rng(0)
     return rng.normal(MODES[rng.integers(len(MODES), size=rows)], SPREAD).astype(np.float32)
 
@@ -114,16 +127,15 @@ def data(experiment: GAN) -> sx.ArrayLoader:
     if experiment.batch_size % PACK:
         raise sx.SetupError(f"batch_size must be a multiple of {PACK}.")
     rows = experiment.critic_steps * experiment.batch_size
-    return sx.ArrayLoader(mixture(100 * rows), rows, shuffle=True)
+    return sx.ArrayLoader(mixture(BATCHES_PER_EPOCH * rows), rows, shuffle=True)
 
 
 def draw(run: sx.Run) -> None:
+    """Saves a picture of real and generated points, side by side."""
     from matplotlib.figure import Figure  # Slow to import, and not needed for --help.
 
-    clouds = {
-        "data": mixture(2000),
-        f"generator at step {run.step:,}": sample(run.model["generator"], 2000, jax.random.key(0)),
-    }
+    generated = sample(run.model["generator"], DRAWN_POINTS, jax.random.key(0))
+    clouds = {"data": mixture(DRAWN_POINTS), f"generator at step {run.step:,}": generated}
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     for i, (title, points) in enumerate(clouds.items(), start=1):
         axes = figure.add_subplot(1, 2, i, title=title, xlim=(-3, 3), ylim=(-3, 3), aspect="equal")

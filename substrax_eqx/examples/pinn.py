@@ -1,7 +1,6 @@
 """A physics-informed network for the Helmholtz equation on the unit square. It needs no data."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,18 +13,25 @@ import substrax_eqx as sx
 from substrax_eqx.optim import switch_at
 
 Point = Float[Array, "2"]
+Schedule = Callable[[int], float]
+
+TEST_POINTS = 10_000
 
 
 def solution(point: Point) -> Array:
+    """The exact `u`, from which the equation is made and against which the fit is measured."""
     return jnp.sin(jnp.pi * point[0]) * jnp.sin(3 * jnp.pi * point[1])
 
 
 def source(point: Point) -> Array:
     """The right-hand side of `Δu + u = f`, with `u = 0` on the boundary."""
+    # Each sine gives minus its squared frequency to the Laplacian: π² + (3π)² = 10π².
     return (1 - 10 * jnp.pi**2) * solution(point)
 
 
 def laplacian(function: Callable[[Point], Array], point: Point) -> Array:
+    """The sum of the two second derivatives, in forward mode, which is cheap for two inputs."""
+
     def curvature(axis: ArrayLike) -> Array:
         def slope(at: Point) -> Array:
             return jax.jvp(function, (at,), (axis,))[1]
@@ -54,11 +60,10 @@ class Helmholtz(sx.Experiment):
 
     def build_model(self, key: PRNGKeyArray) -> eqx.nn.Sequential:
         centred = eqx.nn.Lambda(lambda point: 2 * point - 1)
-        return eqx.nn.Sequential(
-            [centred, eqx.nn.MLP(2, "scalar", self.width, 2, jnp.sin, key=key)]
-        )
+        network = eqx.nn.MLP(2, "scalar", self.width, depth=2, activation=jnp.sin, key=key)
+        return eqx.nn.Sequential([centred, network])
 
-    def loss(self, model: eqx.nn.Sequential, batch: Any) -> Array:
+    def loss(self, model: eqx.nn.Sequential, batch: object) -> Array:
         def residual(point: Point) -> Array:
             return laplacian(model, point) + model(point) - source(point)
 
@@ -72,14 +77,15 @@ class Helmholtz(sx.Experiment):
         exact = jax.vmap(solution)(batch)
         return {"error": (jax.vmap(model)(batch) - exact) ** 2, "size": exact**2}
 
-    def finalize_metrics(self, metrics: dict[str, Any]) -> dict[str, Any]:
+    def finalize_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
+        # By now each of the two is a mean over all points.
         return {"relative_error": (metrics["error"] / metrics["size"]) ** 0.5}
 
     def optimizer(self) -> optax.GradientTransformation:
         adam = optax.adam(self.learning_rate, b1=0.95, b2=0.99)
         return switch_at(adam, optax.lbfgs(memory_size=250), step=self.adam_steps)
 
-    def schedules(self) -> dict[str, Any]:
+    def schedules(self) -> dict[str, Callable[[int], Schedule]]:
         # Steady by the switch, so L-BFGS meets one objective and can reuse its gradients.
         def rising(t: int) -> float:
             return self.boundary_weight ** min(1, t / self.adam_steps)
@@ -89,7 +95,7 @@ class Helmholtz(sx.Experiment):
 
 def data(experiment: Helmholtz) -> tuple[None, list[np.ndarray]]:
     """No training loader, and random points at which the error is measured."""
-    return None, [np.random.default_rng(0).random((10_000, 2))]
+    return None, [np.random.default_rng(0).random((TEST_POINTS, 2))]
 
 
 if __name__ == "__main__":
