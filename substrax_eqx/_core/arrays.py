@@ -69,7 +69,7 @@ def too_large(name: str, dtype: DTypeLike) -> SetupError:
     )
 
 
-def private_copy(array: Array | np.ndarray, name: str) -> Array | np.ndarray:
+def private_copy(array: Leaf, name: str) -> Leaf:
     """An array that nobody else can write to, in JAX's dtype. On CPU, JAX may alias its input.
 
     Args:

@@ -83,7 +83,7 @@ def check_sees_the_model(state: optax.OptState, params: PyTree) -> None:
         if not _is_shaped_like(arrays, params):
             raise ValueError(
                 f"{name} must see the parameters as the model has them, so it cannot be inside "
-                f"optax.flatten or split_real_and_imaginary. Drop that wrapper, or move it inside."
+                "optax.flatten or split_real_and_imaginary. Drop that wrapper, or move it inside."
             )
 
 
