@@ -4,11 +4,17 @@ import difflib
 import functools
 import importlib
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
 _CARRIED = ("run", "runs", "__reduce_ex__")
+_WORD = re.compile(r"[^\W_]+")
+_LEAST_LIKENESS = 0.75  # One wrong letter in four.
+_LIKENESS_OF_A_PART = 0.5  # Less than that of any misspelling.
+_SHORTEST_PART = 3  # Of an abbreviation, as `acc` is.
+_MOST_SUGGESTED = 3
 
 
 class SetupError(ValueError):
@@ -51,8 +57,29 @@ def warn(message: str) -> None:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append that names the near misses, or nothing."""
-    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.6)
-    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    likeness = {other: _likeness(name.lower(), other.lower()) for other in known}
+    best = max(likeness.values(), default=0)
+    if not best:
+        return ""
+    close = [other for other in likeness if likeness[other] == best][:_MOST_SUGGESTED]
+    return f" Did you mean {' or '.join(map(repr, close))}?"
+
+
+def _likeness(name: str, other: str) -> float:
+    """Up to 1, and 0 if not close. Shared words do not count, or `val/a` would be like `val/b`."""
+    words = _WORD.findall(name)
+    other_words = _WORD.findall(other)
+    own = "".join(word for word in words if word not in other_words)
+    others = "".join(word for word in other_words if word not in words)
+    if sorted(own) == sorted(others):  # Letters or words are swapped.
+        return 1.0
+    ratio = difflib.SequenceMatcher(None, own, others).ratio()
+    if ratio >= _LEAST_LIKENESS:
+        return ratio
+    is_part = not own or not others or (len(own) >= _SHORTEST_PART and own in others)
+    if is_part and words and other_words:
+        return _LIKENESS_OF_A_PART
+    return 0.0
 
 
 def differences(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
