@@ -19,7 +19,7 @@ def on_page_markdown(markdown: str, **_: object) -> str:
 def _row(name: str, description: str) -> str:
     setting = SETTINGS[name]
     effect = " ".join(description.split())
-    if setting.needs:
+    if setting.needs and not setting.unless:
         effect += f" Needs `{setting.needs}`."
     forms = []
     if setting.from_field:

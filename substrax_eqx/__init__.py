@@ -16,7 +16,9 @@ from ._experiment.metrics import Concat, Max, Mean, Min, Sum
 from ._experiment.results import Loss, Step
 from ._experiment.settings import Settings
 from ._progress.history import History
+from ._progress.timing import Timing
 from ._schedules.curves import on_plateau, one_cycle
+from .loggers import Image, Text
 
 __all__ = [
     "STOP",
@@ -30,6 +32,7 @@ __all__ = [
     "History",
     "Host",
     "HostFieldError",
+    "Image",
     "Interrupted",
     "Loss",
     "Max",
@@ -42,6 +45,8 @@ __all__ = [
     "Step",
     "Sum",
     "Sweep",
+    "Text",
+    "Timing",
     "binding_report",
     "cli",
     "every",

@@ -13,6 +13,7 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from .._core.errors import SetupError, carrying
+from .._core.names import summarised
 from .._core.numbers import is_whole_number
 from .._data.loaders import is_one_shot
 from .._data.single_pass import blocks_of
@@ -23,6 +24,7 @@ from .._loop.evaluation import Evaluator
 from .._loop.trainee import SingleRun
 from .._progress.history import History
 from .._progress.snapshot import Snapshot, StopReason
+from .._progress.timing import Timing
 from .._step.programs import EditedError
 from .._step.state import Weights
 from .assembly import loop
@@ -60,6 +62,11 @@ class Run(Generic[Model]):
     def history(self) -> History:
         """The losses, rates, scheduled values and validations so far."""
         return self._snapshot.progress.history
+
+    @property
+    def timing(self) -> Timing:
+        """The seconds spent so far on compiling, steps, data, validation, callbacks and saving."""
+        return self._snapshot.progress.timing
 
     @functools.cached_property
     def model(self) -> Model:
@@ -241,13 +248,13 @@ class Run(Generic[Model]):
 
     def __str__(self) -> str:
         history = self.history
-        names = [n for n in history if n.startswith(("loss", "val/")) and len(history[n])]
+        names = [n for n in summarised(history) if len(history[n])]
         width = max(map(len, names), default=0)
         lines = [repr(self).strip("<>")]
         lines += [f"  {name:{width}}  {history[name][-1]:.4g}" for name in names]
         if (best_step := self._snapshot.progress.standing.best_step) is not None:
             lines.append(f"  best validation at step {best_step:,}")
-        return "\n".join([*lines, "", binding_report(self)])
+        return "\n".join([*lines, *self.timing.lines(), "", binding_report(self)])
 
     def _repr_html_(self) -> str:
         return as_html(str(self))

@@ -117,7 +117,8 @@ def every(steps: int, function: Callable[[Run[Any]], object]) -> Callback:
 
     Args:
         steps: It is called after every this many steps, and after their validation.
-        function: It gets the run, which it may keep. Returning `sx.STOP` ends the training.
+        function: It gets the run, which it may keep. Returning `sx.STOP` ends the training. It may
+            instead return a dict of numbers for the history, and of `Image`s and `Text`s.
 
     Returns:
         An item for the list `callbacks=`.

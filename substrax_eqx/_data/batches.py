@@ -81,6 +81,8 @@ class Block(NamedTuple):
 
 def read_batch(form: Form, tables: Sequence[Array], resident: Sequence[Array], i: ArrayLike) -> Any:
     """Traced: batch `i` of a block."""
+    if not form.leaves:  # Any table that it has only stands for its capacity.
+        return form.batch([])
     arrays = [row_of(table, i) for table in tables]
     if resident:
         take = {"mode": "promise_in_bounds", "wrap_negative_indices": False}

@@ -30,10 +30,15 @@ def access_to(loader: Any) -> Access:
     return Access.STEERED
 
 
+def may_yield_batches(loader: object) -> bool:
+    """False for what cannot be iterated, and for data itself: an array, a table or a dict."""
+    is_data = isinstance(loader, Mapping | str) or hasattr(type(loader), "__array__")
+    return not is_data and (isinstance(loader, Iterable) or hasattr(loader, "__getitem__"))
+
+
 def check_loader(loader: Any, role: str) -> None:
     """Refuses what yields no batches. `role` is what the error calls the loader."""
-    is_data = isinstance(loader, Mapping | str) or hasattr(type(loader), "__array__")
-    if is_data or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+    if not may_yield_batches(loader):
         raise SetupError(
             f"{role} must yield batches, and a {type(loader).__name__} does not. To serve arrays, "
             "write sx.ArrayLoader(data, batch_size); for one whole batch, write [batch]."

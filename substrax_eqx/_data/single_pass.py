@@ -46,10 +46,17 @@ def blocks_of(
     for count, batch in enumerate(batches, start=1):
         poll()
         writer.add(*batch)
-        yield from writer.finished()
+        yield from (_with_a_table(block, placement) for block in writer.finished())
         if count == limit:
             break
-    yield from writer.flush()
+    yield from (_with_a_table(block, placement) for block in writer.flush())
+
+
+def _with_a_table(block: Block, placement: Placement) -> Block:
+    """A program of evaluation takes its size from the tables, and batches of `None` have none."""
+    if block.tables:
+        return block
+    return block._replace(tables=[placement.put(np.zeros(block.capacity, bool))])
 
 
 def _array_batches(loader: ArrayLoader, placement: Placement) -> Iterator[_Batch]:
@@ -89,6 +96,10 @@ def _checked_batches(loader: Any, role: str) -> Iterator[_Batch]:
 def _agreed(batches: Iterator[_Batch], placement: Placement) -> Iterator[_Batch]:
     """Where the processes' shares are uneven, or some have run out, each gets the whole batch."""
     form, arrays, _ = next(batches)
+    if not arrays:  # There is nothing to share, so all evaluate as many as the one that has most.
+        count = max(placement.cluster.agree(1 + sum(1 for _ in batches)))
+        yield from [_Batch(form, arrays)] * count
+        return
     while True:
         rows = len(arrays[0]) if form.rows is None else form.rows
         shares = np.array(placement.cluster.agree(rows))

@@ -105,7 +105,11 @@ def _problem_with(name: str, values: Mapping[str, object]) -> str | None:
             wanted = wanted.replace("'accuracy'", repr(value))
         return f"{name} must be {wanted}, not {redacted(value)!r:.100}."
     if value and setting.needs and values[setting.needs] is None:
-        return f"{name} needs {setting.needs}=, which is not given."
+        problem = f"{name} needs {setting.needs}=, which is not given."
+        if setting.unless is None:
+            return problem
+        if not setting.unless(values):
+            return f"{problem} To go by the training loss, pass monitor='train/loss'."
     return None
 
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from .._core.files import local_path
+from .._core.names import TRAINING, is_trainers_name
 from .._core.numbers import is_count, is_whole_number
 from ..loggers import Logger
 from ..optim import OptimizerConfig, Rule
@@ -29,6 +30,7 @@ class Setting:
         default: Its value where nothing gives one.
         accepts: A further test of a value of the right type, other than `None`.
         needs: Another setting, without which this one would do nothing.
+        unless: Given all settings, whether it does something without that one after all.
         from_field: Whether a Host field of the same name gives it. False for every new setting,
             so that it cannot capture a field that an experiment already has.
         flag: Whether the command line has a flag for it, or that flag's type if it is narrower.
@@ -40,6 +42,7 @@ class Setting:
     default: object = None
     accepts: Callable[[Any], bool] = lambda value: True
     needs: str | None = None
+    unless: Callable[[Mapping[str, Any]], object] | None = None
     from_field: bool = False
     flag: object = True
     is_plain: bool = True
@@ -53,7 +56,21 @@ def _is_local_path(path: str | os.PathLike[str]) -> bool:
 
 def _names_a_direction(monitor: str | tuple[str, str]) -> bool:
     """Guessing the direction could keep the worst model as the best. A loss is known to fall."""
-    return not isinstance(monitor, str) or monitor.removeprefix("val/").split("/")[0] == "loss"
+    return not isinstance(monitor, str) or "loss" in monitor.removeprefix("val/").split("/")[:2]
+
+
+def _monitors_without_val(settings: Mapping[str, Any]) -> bool:
+    """Whether `monitor` names a `train/` series, or could name a callback's value."""
+    name = settings["monitor"]
+    if isinstance(name, tuple) and name:
+        name = name[0]
+    if not isinstance(name, str):
+        return False
+    return name.startswith(TRAINING) or (bool(settings["callbacks"]) and not is_trainers_name(name))
+
+
+def _monitors_training(settings: Mapping[str, Any]) -> bool:
+    return _monitors_without_val({**settings, "callbacks": ()})
 
 
 _like = dataclasses.replace
@@ -97,10 +114,13 @@ class Settings(TypedDict, total=False):
     """Seeds the model, the hooks' keys and the order of an `ArrayLoader`."""
 
     val: Annotated[object, _OBJECT]
-    """The validation loader."""
+    """The validation loader, or a dict of them by name. Without batches, `[None]`."""
 
-    val_every: Annotated[int | None, _like(_COUNT, needs="val")]
-    """Steps between validations. By default, an epoch. The last step is always validated."""
+    val_every: Annotated[int | None, _like(_COUNT, needs="val", unless=_monitors_training)]
+    """Steps between validations or `train/` entries; by default an epoch. The last step has one."""
+
+    val_at_start: Annotated[bool, Setting(wanted="True or False", default=False, needs="val")]
+    """Whether to validate at step 0 too, which can then be the best."""
 
     model: Annotated[PyTree, _like(_OBJECT, shapes_step=True)]
     """A model to start from, or `(model, state)`, in place of `build_model`."""
@@ -162,13 +182,15 @@ class Settings(TypedDict, total=False):
             wanted="'loss', ('accuracy', 'max') or ('accuracy', 'min')",
             accepts=_names_a_direction,
             needs="val",
+            unless=_monitors_without_val,
             from_field=True,
         ),
     ]
-    """The validation value that ranks the run, with its direction. By default, the lowest loss."""
+    """What ranks the run, with its direction: a value of validation's or a callback's, or a
+    `train/` series. By default, the lowest loss on the first validation set."""
 
-    patience: Annotated[int | None, _like(_COUNT, needs="val")]
-    """How many validations in a row may fail to beat the best before the run stops."""
+    patience: Annotated[int | None, _like(_COUNT, needs="val", unless=_monitors_without_val)]
+    """How many values of `monitor` in a row may fail to beat the best before the run stops."""
 
     ema: Annotated[
         float | None,

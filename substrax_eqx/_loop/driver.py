@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from .._core.cluster import Cluster, failed_elsewhere
 from .._core.errors import SetupError
+from .._progress.timing import Stopwatch
 from .ending import Ending
 from .engine import Engine
-from .pace import Pace
+from .pace import Pace, was_still_running
 from .rounds import Round
 from .signals import COLLECTIVE, PATIENCE_SECONDS, PROTECTED, USER_CODE, Signals
 from .trainee import Trainee
@@ -39,13 +40,20 @@ class Driver:
     """Trains until the trainee is over, and leaves it with a result however that comes about."""
 
     def __init__(
-        self, engine: Engine, trainee: Trainee, pace: Pace, cluster: Cluster, signals: Signals
+        self,
+        engine: Engine,
+        trainee: Trainee,
+        pace: Pace,
+        cluster: Cluster,
+        signals: Signals,
+        stopwatch: Stopwatch,
     ) -> None:
         self._engine = engine
         self._trainee = trainee
         self._pace = pace
         self._cluster = cluster
         self._signals = signals
+        self._stopwatch = stopwatch
         self._round_steps = pace.steps()
         self._ending = Ending(signals, trainee.failure)
         self._has_left_together = False  # Whether the loop ran out, as it then has everywhere.
@@ -72,7 +80,8 @@ class Driver:
         try:
             self._signals.install()
             self._trainee.open(self._resources)
-            self._loop()
+            with self._stopwatch.during("steps"):  # But for what has a phase of its own.
+                self._loop()
             self._wind_up()
             self._ending.raise_unless_finished()
         except BaseException as error:
@@ -154,12 +163,14 @@ class Driver:
         """Runs a round, and returns the next one if it could be staged meanwhile."""
         engine = self._engine
         ends_at_pause = engine.step + round_.steps >= self._trainee.next_step(engine.step)
-        programs = engine.prepare(round_)
+        with self._stopwatch.during("compile"):
+            programs = engine.prepare(round_)
         if programs[0].donates:
             self._signals.cover_new_handlers()
         launched = time.perf_counter()
         engine.launch(round_, programs)
         self._trainee.meanwhile()
+        data_seconds = self._stopwatch.seconds["data"]
         ahead = None
         if may_go_on and not ends_at_pause:
             ahead = self._stage(previous=round_)
@@ -167,6 +178,10 @@ class Driver:
         self._land()
         now = time.perf_counter()
         self._pace.note_round(round_.steps, now - launched, waited=now - waiting)
+        if was_still_running(now - launched, waited=now - waiting):
+            self._stopwatch.hide_data_since(data_seconds)
+        examples = sum(block.size * (block.form.rows or 0) for block in round_.blocks)
+        self._stopwatch.count(round_.steps, examples)
         return ahead
 
     def _land(self) -> None:

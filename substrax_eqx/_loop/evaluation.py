@@ -1,8 +1,9 @@
 """Evaluation and prediction on the host: send blocks, then combine the batches' results."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jaxtyping import PyTree
 
 from .._core.errors import SetupError
 from .._data.batches import Block, Form
+from .._data.validation import ValidationSet
 from .._experiment.experiment import Experiment
 from .._experiment.hooks import defines
 from .._experiment.metrics import Concat
@@ -18,6 +20,8 @@ from .._step.inference import EVALUATION, PREDICTION, Control, Purpose, Statisti
 from .._step.programs import InferencePrograms, unweighted
 from .._step.state import Context, TrainState
 from .._step.task import Task
+
+_Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _Result(NamedTuple):
@@ -50,9 +54,17 @@ class Evaluator:
     def experiment(self) -> Experiment:
         return self.task.experiment
 
-    def evaluate(self, snapshot: Snapshot, blocks: Iterable[Block]) -> dict[str, Any]:
-        """The loss and the metrics over all batches, after `finalize_metrics`."""
-        results = list(self._results(EVALUATION, snapshot, blocks))
+    def evaluate(
+        self,
+        snapshot: Snapshot,
+        blocks: Iterable[Block],
+        compiling: _Around = contextlib.nullcontext,
+    ) -> dict[str, Any]:
+        """The loss and the metrics over all batches, after `finalize_metrics`.
+
+        `compiling` gives a context manager to go around whatever may compile.
+        """
+        results = list(self._results(EVALUATION, snapshot, blocks, compiling))
         _check_alike(results)
         statistics: list[Statistics] = [result.tables for result in results]
         metrics = {}
@@ -78,34 +90,38 @@ class Evaluator:
             except ValueError as error:
                 raise SetupError(f"forward()'s outputs differ between batches: {error}") from None
 
-        results = self._results(PREDICTION, snapshot, blocks)
+        results = self._results(PREDICTION, snapshot, blocks, contextlib.nullcontext)
         return jax.tree.map(joined, *(result.tables for result in results))
 
-    def scalar_names(self, state: TrainState, block: Block) -> list[str] | None:
-        """Traces the hooks, and tells what `evaluate` will give, unless `finalize_metrics` does.
+    def scalar_names(self, state: TrainState, sets: Sequence[ValidationSet]) -> list[str] | None:
+        """Traces the hooks, and tells what validation will give, unless `finalize_metrics` does.
 
         Raises:
             SetupError: If one of the metrics is sure not to be a scalar.
         """
         weights = self.programs.weight_types(state)
-        statistics: Statistics = self.programs.for_block(EVALUATION, block, weights).results
+        programs = [self.programs.for_block(EVALUATION, data.first, weights) for data in sets]
         if defines(self.experiment, "finalize_metrics"):
             return None
-        for (name, kind), tables in zip(statistics.kinds, statistics.values, strict=True):
-            if kind is Concat or any(table.ndim > 1 for table in tables):
-                raise not_scalar(name)
-        return [name for name, _ in statistics.kinds]
+        names = []
+        for data, program in zip(sets, programs, strict=True):
+            statistics: Statistics = program.results
+            for (name, kind), tables in zip(statistics.kinds, statistics.values, strict=True):
+                if kind is Concat or any(table.ndim > 1 for table in tables):
+                    raise not_scalar(name)
+                names.append(data.prefix + name)
+        return names
 
     def context_at(self, snapshot: Snapshot) -> Context:
         """With the Device fields as that step applied them."""
         return self.task.with_device_values(self.context, snapshot.progress.device_values)
 
     def _results(
-        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block]
+        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block], compiling: _Around
     ) -> Iterator[_Result]:
         """Each call is read only after the next is launched, so the device does not wait."""
         waiting = None
-        for result in self._launched(purpose, snapshot, blocks):
+        for result in self._launched(purpose, snapshot, blocks, compiling):
             if waiting is not None:
                 yield waiting.on_host()
             waiting = result
@@ -113,13 +129,15 @@ class Evaluator:
         yield waiting.on_host()
 
     def _launched(
-        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block]
+        self, purpose: Purpose, snapshot: Snapshot, blocks: Iterable[Block], compiling: _Around
     ) -> Iterator[_Result]:
         weights = self.programs.weights(snapshot.state)
         context = self.context_at(snapshot)
         position = 0
         for block in blocks:
-            program = self.programs.for_block(purpose, block, weights)
+            with compiling():
+                program = self.programs.for_block(purpose, block, weights)
+                program.compiled()
             # Large outputs get short tables, so a block may take several calls.
             rows = min((len(x) for x in jax.tree.leaves(program.results)), default=block.size)
             for start in range(0, block.size, rows):

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from .._core.cluster import Cluster
 from .._progress.snapshot import Progress, Snapshot
+from .._progress.timing import Stopwatch, Timing
 from .._step.state import TrainState
 from .signals import Signals
 
@@ -38,6 +39,7 @@ class LiveRun:
         total_steps: Its horizon.
         cluster: The processes that train it.
         signals: Ctrl-C, SIGTERM and the program's own signals.
+        stopwatch: It times this call of `train`.
         result: The run as it stopped, or `None` while it trains.
     """
 
@@ -46,7 +48,11 @@ class LiveRun:
     total_steps: int
     cluster: Cluster
     signals: Signals
+    stopwatch: Stopwatch
     result: Snapshot | None = None
+
+    def __post_init__(self) -> None:
+        self._earlier_timing = self.progress.timing
 
     @property
     def step(self) -> int:
@@ -55,6 +61,20 @@ class LiveRun:
     def update(self, **changes: object) -> None:
         """Replaces these fields of `progress`, all at once."""
         self.progress = dataclasses.replace(self.progress, **changes)
+
+    def _timing(self) -> Timing:
+        """The seconds of this call of `train` so far, and of all before it."""
+        return self._earlier_timing.plus(self.stopwatch.seconds)
+
+    def timed(self) -> Progress:
+        """`progress` with its timing up to date, which only a callback or a checkpoint needs."""
+        return dataclasses.replace(self.progress, timing=self._timing())
+
+    def timed_result(self) -> Snapshot:
+        """The same for `result`."""
+        assert self.result is not None
+        progress = dataclasses.replace(self.result.progress, timing=self._timing())
+        return self.result._replace(progress=progress)
 
     def state_to_store(self) -> TrainState:
         """Arrays that stay valid, at the least cost to the device."""

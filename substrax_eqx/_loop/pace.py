@@ -10,6 +10,7 @@ _STAGING_SECONDS = 0.02
 _SHARE_OF_INTERVAL = 1 / 32
 _ROUND_BYTES = 16 << 20
 _SHARE_SPENT_WAITING = 0.1  # Below it, the device was probably done before the host asked.
+_LANDING_SECONDS = 0.01  # Taking in a round that is already finished takes less.
 _INSTANT = 1e-9  # Stands in for a time of zero.
 
 
@@ -67,3 +68,8 @@ class Pace:
             self.step_seconds = seconds / steps
         else:
             self.step_seconds = min(self.step_seconds, seconds / steps)
+
+
+def was_still_running(seconds: float, waited: float) -> bool:
+    """Whether a round of this length outlasted the host's work, after which the host `waited`."""
+    return waited > min(seconds * _SHARE_SPENT_WAITING, _LANDING_SECONDS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._data.sources import BatchSource, Taken
 from .._progress.snapshot import Progress
+from .._progress.timing import Stopwatch
 from .._schedules.scheduler import ScheduledValues, Scheduler
 from .observer import NEVER
 from .rounds import Round
@@ -22,6 +23,7 @@ class Stager:
         scheduler: The scheduled values.
         accum: Batches in a step.
         signals: They may cut a slow loader or schedule short.
+        stopwatch: It times the loader.
         steady_from: The step from which only schedules change the objective, or `NEVER`.
     """
 
@@ -29,6 +31,7 @@ class Stager:
     scheduler: Scheduler
     accum: int
     signals: Signals
+    stopwatch: Stopwatch
     steady_from: int
 
     def stage(self, progress: Progress, steps: int, previous: Round | None) -> Round:
@@ -48,7 +51,7 @@ class Stager:
         if self.signals.errors:  # One that was held back must not wait for a stalled loader.
             steps = 0
         try:
-            with self.signals.under(LOADER):
+            with self.stopwatch.during("data"), self.signals.under(LOADER):
                 return self.source.take(bookmark, position, steps, self.accum, self.signals.pending)
         except BaseException as error:
             return Taken([], bookmark, error)

@@ -106,6 +106,11 @@ class History(Mapping[str, np.ndarray]):
             series[name] = known.extended(steps, values)
         return History(series)
 
+    def ends_at(self, name: str, step: int) -> bool:
+        """Whether the last entry of this name is that step's."""
+        series = self.series.get(name)
+        return series is not None and series.length > 0 and series.steps[-1] == step
+
     def at(self, step: int) -> dict[str, np.ndarray]:
         """The entries recorded at one step."""
         found = {name: (s, np.searchsorted(s.steps, step)) for name, s in self.series.items()}

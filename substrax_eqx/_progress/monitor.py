@@ -2,29 +2,55 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from .._core.names import TRAINING, VALIDATION, is_trainers_name
 
 
 class Monitor(NamedTuple):
-    """A validation value, and whether its least or its greatest is the best."""
+    """The value that ranks a run, and whether its least or its greatest is the best.
+
+    Attributes:
+        name: A result of validation such as `shifted/loss`, a callback's value, or a `train/`
+            series. It starts with `val/` only where the rest would be taken for something else.
+        direction: Where the best is.
+    """
 
     name: str
     direction: Literal["min", "max"]
 
     @classmethod
-    def of(cls, setting: str | tuple[str, Literal["min", "max"]] | None) -> "Monitor":
-        """From the setting `monitor`."""
-        if setting is None:
-            return cls("loss", "min")
-        if isinstance(setting, str):
-            return cls(setting.removeprefix("val/"), "min")
-        return cls(setting[0].removeprefix("val/"), setting[1])
+    def of(
+        cls, setting: str | tuple[str, Literal["min", "max"]] | None, sets: Sequence[str] = ()
+    ) -> "Monitor":
+        """From the setting `monitor`, in a run whose validation sets have these names."""
+        if not isinstance(setting, tuple):
+            setting = (setting or "loss", "min")
+        name, direction = setting
+        if name.startswith(TRAINING):
+            return cls(name, direction)
+        name = _within_validation(name, sets)
+        if name.startswith((TRAINING, VALIDATION)):  # A set may be called "train" or "val".
+            name = VALIDATION + name
+        return cls(name, direction)
 
     @property
     def series(self) -> str:
-        """Its name in the history."""
-        return f"val/{self.name}"
+        """Its name in the history if the trainer records it. `series_in` knows callbacks too."""
+        if self.name.startswith((TRAINING, VALIDATION)):
+            return self.name
+        return VALIDATION + self.name
+
+    @property
+    def may_be_a_callbacks(self) -> bool:
+        return not is_trainers_name(self.name)
+
+    def series_in(self, history: Container[str]) -> str:
+        """Its name in this history. What callbacks give is known only once they have run."""
+        if self.may_be_a_callbacks and self.name in history and self.series not in history:
+            return self.name
+        return self.series
 
     def cost(self, value: float | None) -> float:
         """The value on a scale where less is better. One that is missing or not finite is worst."""
@@ -33,6 +59,18 @@ class Monitor(NamedTuple):
         if self.direction == "min":
             return float(value)
         return -float(value)
+
+
+def _within_validation(name: str, sets: Sequence[str]) -> str:
+    """The name without `val/`. A loss that names no set is the first set's."""
+    bare = name.removeprefix(VALIDATION)
+    if bare.split("/")[0] in sets:
+        return bare
+    if name.split("/")[0] in sets:
+        return name
+    if sets and bare.split("/")[0] == "loss":
+        return f"{sets[0]}/{bare}"
+    return bare
 
 
 class Stall(NamedTuple):
@@ -59,7 +97,7 @@ class Standing:
     best_step: int | None = None
     stale: int = 0
     stalls: Mapping[str, Stall] = dataclasses.field(default_factory=dict)
-    judged: int = 0
+    judged: int = -1
 
     def after(self, step: int, value: float, monitor: Monitor) -> "Standing":
         """With one more validation. A tie is no gain."""

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .._core.names import TRAINING, VALIDATION, validation_losses
 from .history import History
 
 _MOST_POINTS = 2000
@@ -17,9 +18,9 @@ _MOST_LINES = 10  # Of one series of arrays, such as scheduled class weights.
 
 def plot_history(history: History, names: Sequence[str]) -> Figure:
     panels = collections.defaultdict(list)
+    sets = [loss.removesuffix("loss") for loss in validation_losses(history)]
     for name in names:
-        title = name.removeprefix("val/")
-        panels["learning_rate" if title.startswith("learning_rate/") else title].append(name)
+        panels[_quantity(name, sets)].append(name)
     columns = 2 if len(panels) == 4 else min(3, len(panels)) or 1
     rows = math.ceil(len(panels) / columns) or 1
     figure = pyplot.figure(figsize=(3.8 * columns, 2.8 * rows), layout="constrained")
@@ -28,6 +29,16 @@ def plot_history(history: History, names: Sequence[str]) -> Figure:
         axes.set_title(title if len(members) > 1 else members[0], parse_math=False)
         _draw(axes, history, members, may_be_log=title.startswith("loss"))
     return _shown_once(figure)
+
+
+def _quantity(name: str, sets: Sequence[str]) -> str:
+    """Series share a panel if they measure one thing: on several sets, or in several groups."""
+    if name.startswith("learning_rate/"):
+        return "learning_rate"
+    for prefix in (*sets, VALIDATION, TRAINING):
+        if name.startswith(prefix):
+            return name.removeprefix(prefix)
+    return name
 
 
 def _draw(axes: Axes, history: History, names: Sequence[str], may_be_log: bool) -> None:

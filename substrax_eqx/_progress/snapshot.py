@@ -8,8 +8,10 @@ import numpy as np
 
 from .._data.stream import Bookmark
 from .._step.state import TrainState
+from ..loggers._media import Shown
 from .history import History
 from .monitor import Standing
+from .timing import Timing
 
 StopReason: TypeAlias = Literal[
     "horizon", "patience", "callback", "until", "time_limit", "interrupted", "diverged", "error"
@@ -24,7 +26,7 @@ class Progress:
     step: int = 0
     skipped: int = 0
     streak: int = 0  # Skipped steps in a row.
-    validated: int = 0  # The step of the last validation.
+    validated: int = -1  # The step of the last validation, which may be 0.
     callbacks_owed: int = 0  # Those of this step that an exception kept from being called.
     history: History = dataclasses.field(default_factory=History)
     # The Device fields that schedules have set, as last applied.
@@ -33,6 +35,8 @@ class Progress:
     standing: Standing = dataclasses.field(default_factory=Standing)
     best: "Snapshot | None" = None
     stop_reason: StopReason | None = None
+    shown: Shown = dataclasses.field(default_factory=Shown)  # The latest, for the loggers.
+    timing: Timing = dataclasses.field(default_factory=Timing)
 
 
 class Snapshot(NamedTuple):

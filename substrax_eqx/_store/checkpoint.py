@@ -15,6 +15,7 @@ from .._data.stream import Bookmark
 from .._progress.history import History
 from .._progress.monitor import Monitor, Stall, Standing
 from .._progress.snapshot import Progress
+from .._progress.timing import Timing
 from .._step.state import TrainState
 from . import sealed, tagged_json
 from .arrays import Index, Named, checksum_if_readable, described, read_arrays
@@ -167,6 +168,7 @@ class Checkpoint:
             device_values=device_values,
             bookmark=bookmark,
             standing=self.standing,
+            timing=Timing(**self.record.get("timing", {})),
         )
 
     def read_state(self, layout: ArrayLayout, like: TrainState) -> TrainState:

@@ -104,7 +104,9 @@ class Saver:
         resources.enter_context(self._worker)
         step = max(directory.steps(), default=0)
         self._saved = min(_Moment.of(progress), _Moment(step, step, step, 0))
-        history = HistoryWriter(directory.history, progress.history, step)
+        history = HistoryWriter(
+            directory.history, progress.history, max(directory.steps(), default=-1)
+        )
         self._writer = CheckpointWriter(
             directory, self._description, self._layout, self._frozen, history
         )
@@ -184,7 +186,9 @@ class Saver:
             "versions": _versions(),
         }
         with sealed.explaining(f"write to {directory.path}"):
-            if not latest:  # An attempt that saved no step may have frozen other weights.
+            if (
+                not directory.steps()
+            ):  # An attempt that saved no step may have frozen other weights.
                 sealed.remove(directory.frozen)
                 if directory.frozen.exists():
                     directory.set_aside(directory.frozen)
@@ -219,7 +223,7 @@ class Saver:
         monitor = self._description.monitor
 
         def rank(step: int) -> tuple[float, int]:
-            value = progress.history.at(step).get(monitor.series)
+            value = progress.history.at(step).get(monitor.series_in(progress.history))
             cost = monitor.cost(None if value is None else float(value))
             return cost, (step if math.isfinite(cost) else -step)
 

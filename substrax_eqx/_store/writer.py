@@ -60,6 +60,7 @@ class CheckpointWriter:
             "format": FORMAT,
             **{name: getattr(progress, name) for name in COUNTERS},
             "standing": dataclasses.asdict(progress.standing),
+            "timing": dict(progress.timing),
             "run_id": description.run_id,
             "total_steps": description.total_steps,
             "monitor": description.monitor,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from .._core.files import first_bytes, local_path, write_atomically
+from ._media import Media, Text
 from ._protocol import RunInfo
 
 _TAIL_BYTES = 1 << 16  # How much of the end of a log is searched first.
@@ -16,13 +17,16 @@ _LINE_OPENING = b'{"step": '
 _WHOLE_LINE = re.compile(rb'\{"step": (?P<step>\d+)\b.*\}\r?\n')
 _ANY_RUNS_HEADING = re.compile(rb"run [0-9a-f]{32}\r?\n")
 _HEADING_BYTES = 256
+# JSON leaves these as they are, but some readers take them for the end of a line.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class JSONLines:
     """Writes `{"step": 50, "loss": 0.3, ...}` lines to `path`, and the report beside it.
 
     The file is strict JSON: a non-finite value is the string `"NaN"`, `"Infinity"` or
-    `"-Infinity"`, which `float` reads. The report and settings go to `<stem>.report.txt`.
+    `"-Infinity"`, which `float` reads. A callback's `Text` is a string in its step's line. The
+    report and settings go to `<stem>.report.txt`.
 
     Args:
         path: A local file. If it, or the report's, holds anything but this run's, both are left
@@ -33,6 +37,7 @@ class JSONLines:
     """
 
     _file: TextIO
+    _texts: dict[str, str]  # For the next line.
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "The path of JSONLines")
@@ -67,10 +72,17 @@ class JSONLines:
                 window *= 8
             file.truncate(keep)
         self._file = self.path.open("a", buffering=1, encoding="utf-8")
+        self._texts = {}
+
+    def log_media(self, step: int, media: Mapping[str, Media]) -> None:
+        self._texts = {name: item.string for name, item in media.items() if isinstance(item, Text)}
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        values = {name: _strict(value) for name, value in metrics.items()}
-        self._file.write(json.dumps({"step": step, **values}, ensure_ascii=False) + "\n")
+        values = {name: _strict(value) for name, value in metrics.items()} | self._texts
+        self._texts = {}
+        if values:
+            line = json.dumps({"step": step, **values}, ensure_ascii=False)
+            self._file.write(line.translate(_LINE_BREAKS) + "\n")
 
     def close(self) -> None:
         self._file.close()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._core.errors import import_extra
+from ._media import Image, Media, as_pillow
 from ._protocol import Outcome, RunInfo
 
 _TAG = "substrax_run_id"
@@ -26,7 +27,8 @@ _PARAM_CHARACTERS = 6000
 class MLflow:
     """Logs to one MLflow run, which a resume continues. It needs the extra `mlflow`.
 
-    The settings become the run's parameters, and the report its artifact `report.txt`.
+    The settings become the run's parameters, and the report its artifact `report.txt`. Images and
+    text are the artifacts `media/<name>/<step>.png` and `.txt`.
 
     Args:
         experiment: The MLflow experiment, which is created if need be.
@@ -75,8 +77,16 @@ class MLflow:
         now = int(time.time() * 1000)
         for name, value in metrics.items():
             key = self._key(name)
-            if step > self._last_steps.get(key, 0):
+            if step > self._last_steps.get(key, -1):
                 self._waiting.append(self._mlflow.entities.Metric(key, value, now, step))
+
+    def log_media(self, step: int, media: Mapping[str, Media]) -> None:
+        for name, item in media.items():
+            path = f"media/{self._key(name)}/{step:08}"  # A step that is repeated replaces it.
+            if isinstance(item, Image):
+                self._client.log_image(self.run_id, as_pillow(item, "mlflow"), f"{path}.png")
+            else:
+                self._client.log_text(self.run_id, item.string, f"{path}.txt")
 
     def flush(self) -> None:
         while self._waiting:

@@ -15,7 +15,9 @@ class RunInfo:
 
     Attributes:
         step: The steps already done. Every later step will be logged, perhaps for the second
-            time: a run that was killed resumes from a checkpoint before its last log.
+            time: a run that was killed resumes from a checkpoint before its last log. Where
+            a step's validation or callbacks are still to come, it is one less, so -1 with
+            `val_at_start`.
         report: The binding report.
         settings: The settings and the experiment's fields, as JSON values, without secrets.
         run_dir: The run's directory, if it has one.
@@ -37,6 +39,8 @@ class Logger(Protocol):
 
     - `flush()`, if it buffers. It is called after each series of `log` calls, so nothing is
       waiting when a checkpoint is written.
+    - `log_media(step, media)`, to show the `Image`s and `Text`s that callbacks return, by name.
+      A call of `log` for that step always follows, if need be without values.
     - `mark(outcome)`, to learn how training ended. It is called just before `close`, with
       `"finished"`, `"interrupted"` or `"failed"`.
     """

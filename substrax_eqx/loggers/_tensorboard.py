@@ -2,7 +2,7 @@
 
 import json
 import os
-import textwrap
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,11 +10,14 @@ from typing import Any
 
 from .._core.errors import import_extra
 from .._core.files import local_path
+from ._media import Image, Media, as_png
 from ._protocol import RunInfo
+
+_MARKDOWN_LINE_END = re.compile(r"\r\n?|\n")
 
 
 class TensorBoard:
-    """Writes scalars, and the report and settings as text. It needs the extra `tensorboard`.
+    """Writes scalars, images, text, the report and the settings. It needs the extra `tensorboard`.
 
     Args:
         directory: By default `tensorboard` in the `run_dir`, or without one in the working
@@ -44,9 +47,17 @@ class TensorBoard:
         self._write(info.step + 1, session_log={"status": self._events.SessionLog.START})
         settings = json.dumps(dict(info.settings), indent=2, ensure_ascii=False)
         for tag, text in (("report", info.report), ("settings", settings)):
-            verbatim = textwrap.indent(text, "    ")  # Else it would be read as Markdown.
-            self._write(info.step, summary=self._client.summary.text(tag, verbatim))
+            self._write(max(info.step, 0), summary=self._verbatim(tag, text))
         self.flush()
+
+    def log_media(self, step: int, media: Mapping[str, Media]) -> None:
+        for name, item in media.items():
+            if isinstance(item, Image):
+                self._write(step, summary={"value": [{"tag": name, "image": _encoded(item)}]})
+            else:
+                summary = self._verbatim(name, item.string)
+                summary.value[0].tag = name  # Without a suffix, so never the report's own tag.
+                self._write(step, summary=summary)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
@@ -58,9 +69,20 @@ class TensorBoard:
     def close(self) -> None:
         self._writer.close()
 
+    def _verbatim(self, tag: str, text: str) -> Any:
+        """A summary of text. Unless it were indented, it would be read as Markdown."""
+        indented = "\n".join(f"    {line}" for line in _MARKDOWN_LINE_END.split(text))
+        return self._client.summary.text(tag, indented)
+
     def _write(self, step: int, **content: Any) -> None:
         event = self._events.Event(wall_time=time.time(), step=step, **content)
         self._writer.write(event.SerializeToString())
+
+
+def _encoded(image: Image) -> dict[str, object]:
+    height, width, channels = image.pixels.shape
+    png = as_png(image, "tensorboard")
+    return {"height": height, "width": width, "colorspace": channels, "encoded_image_string": png}
 
 
 def _next_number(folder: Path) -> int:

@@ -1,11 +1,13 @@
 """Weights & Biases."""
 
+import html
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from .._core.errors import import_extra
 from .._core.files import write_atomically
+from ._media import Image, Media, as_pillow
 from ._protocol import Outcome, RunInfo
 
 # W&B reads the state of a run from its exit code. It gives 255 to Ctrl-C, and shows it as killed.
@@ -37,7 +39,8 @@ class WandB:
         if info.run_dir is not None:
             options |= {"name": info.run_dir.name, "dir": str(info.run_dir)}
         self.run = self._client.init(**options | self._options)
-        self._last_step = 0
+        self._last_step = -1
+        self._media: Mapping[str, Media] = {}
         self._outcome: Outcome = "finished"
         if self.run.disabled:
             return
@@ -53,15 +56,24 @@ class WandB:
         if not self.run.offline:
             self._last_step = self.run.step - 1
         elif self._journal.exists():
-            self._last_step = max(map(int, self._journal.read_text().split()), default=0)
+            self._last_step = max(map(int, self._journal.read_text().split()), default=-1)
+
+    def log_media(self, step: int, media: Mapping[str, Media]) -> None:
+        self._media = media  # W&B takes all of a step at once.
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        media = self._media
+        self._media = {}
         if step <= self._last_step:
             return
         if self.run.offline and not self.run.disabled:
             with self._journal.open("a") as journal:
                 journal.write(f"\n{step}")
-        self.run.log(dict(metrics), step=step, commit=True)
+        row: dict[str, object] = dict(metrics)
+        try:
+            row |= {name: self._converted(item) for name, item in media.items()}
+        finally:  # A picture that fails does not cost the step its numbers.
+            self.run.log(row, step=step, commit=True)
 
     def mark(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -70,3 +82,10 @@ class WandB:
         run = self.run
         self.run = None
         run.finish(exit_code=_EXIT_CODES[self._outcome])
+
+    def _converted(self, item: Media) -> object:
+        if isinstance(item, Image):
+            return self._client.Image(as_pillow(item, "wandb"))
+        # W&B has no panel for plain text.
+        page = f'<meta charset="utf-8"><pre>{html.escape(item.string)}</pre>'
+        return self._client.Html(page, inject=False, data_is_not_path=True)

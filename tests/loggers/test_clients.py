@@ -13,7 +13,7 @@ import pytest
 
 import substrax_eqx as sx
 from tests.common import Regression, batches, squared_error
-from tests.store.helpers import plain, read_lines
+from tests.store.helpers import plain, read_lines, without_speeds
 
 NAME = "précision/top 1"
 NOTE = "<b>*é*</b> `x` ${HOME}"
@@ -68,7 +68,7 @@ def by_name(rows, step="step"):
         for name, value in row.items():
             if name != step and not name.startswith("_"):
                 series[name].append((row[step], value))
-    return series
+    return without_speeds(series)
 
 
 def test_json_lines(folder):
@@ -97,7 +97,7 @@ def test_tensorboard(folder):
     run = train_with_a_setback(folder, sx.loggers.TensorBoard)
     series = read_events(folder / "run/tensorboard")
     report, settings = (series.pop(f"{n}/text_summary")[-1][1] for n in ("report", "settings"))
-    assert series == expected(run, [3])
+    assert without_speeds(series) == expected(run, [3])
     assert json.loads(settings)["note"] == NOTE
     from tensorboard.plugin_util import markdown_to_safe_html
 
@@ -200,7 +200,7 @@ def test_mlflow(folder, mlflow_uri):
     run_id, separator = found.info.run_id, "/" if mlflow_uri.startswith("sqlite") else "."
     series = {
         key: sorted((m.step, m.value) for m in client.get_metric_history(run_id, key))
-        for key in found.data.metrics
+        for key in without_speeds(found.data.metrics)
     }
     assert series == {name.replace("/", separator): v for name, v in expected(run, [3]).items()}
     assert (found.data.params["note"], found.data.params["max_steps after step 3"]) == (NOTE, "10")

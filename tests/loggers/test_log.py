@@ -6,7 +6,7 @@ import pytest
 
 import substrax_eqx as sx
 from tests.common import Regression, assert_same_run, batches
-from tests.store.helpers import plain, read_lines
+from tests.store.helpers import plain, read_lines, without_speeds
 
 
 class Recorder:
@@ -24,7 +24,7 @@ class Recorder:
 
     def log(self, step, metrics):
         assert step > max(self.rows, default=0)
-        self.rows[step] = metrics
+        self.rows[step] = without_speeds(metrics)
         self.note("log")
 
     def flush(self):

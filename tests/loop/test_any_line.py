@@ -16,7 +16,7 @@ import substrax_eqx as sx
 from substrax_eqx._compile.program import DONATED_BYTES
 from substrax_eqx._store.directory import RunDirectory
 from tests.common import Regression, batches
-from tests.store.helpers import read_lines
+from tests.store.helpers import read_lines, without_speeds
 
 PACKAGE = Path(sx.__file__).parent
 DRIVER = [PACKAGE / "_loop/driver.py"]
@@ -86,7 +86,7 @@ class Job:
         self.marks.append("start")
 
     def log(self, step, metrics):
-        self.rows.append((step, metrics))
+        self.rows.append((step, without_speeds(metrics)))
 
     def mark(self, outcome):
         self.marks.append("mark")

@@ -25,6 +25,7 @@ from jaxlib import _jax
 import substrax_eqx as sx
 from substrax_eqx._store import sealed
 from tests.common import Regression, batches, dataset, mlp
+from tests.loop.test_validation_sets import NoBatches
 from tests.scale.experiments import (
     Wide,
     assert_close,
@@ -112,6 +113,27 @@ def one_process_stops_both(folder):
     stop = sx.every(3, lambda run: sx.STOP if jax.process_index() == 1 else None)
     run = train(callbacks=[stop])
     assert (run.step, run.stop_reason) == (3, "callback")
+
+
+@scenario
+def the_first_process_gives_the_values_of_callbacks(folder):
+    def score(run):
+        return {"score": abs(run.step - 2) / 3} if jax.process_index() == 0 else None
+
+    val = {"clean": batches(1, seed=1), "shifted": batches(1, seed=2)}
+    settings = {"val_at_start": True, "monitor": ("score", "min"), "patience": 2}
+    shares = {name: share(loader) for name, loader in val.items()}
+    run = train(val=shares, callbacks=[sx.every(1, score)], run_dir=folder, **settings)
+    assert (run.step, run.stop_reason, run.best().step) == (4, "patience", 2)
+    assert run.history["score"].tolist() == [1 / 3, 0, 1 / 3, 2 / 3]
+    expected = sx.setup(Regression(), batches()).evaluate(val["shifted"])["loss"]
+    np.testing.assert_allclose(run.history["val/shifted/loss"], [expected], rtol=1e-5)
+
+
+@scenario
+def validation_without_batches(folder):
+    run = sx.train(NoBatches(), None, max_steps=2, val=[None], mesh="all")
+    assert_close(run, sx.train(NoBatches(), None, max_steps=2, val=[None]))
 
 
 @scenario

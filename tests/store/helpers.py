@@ -40,6 +40,11 @@ def read_lines(path):
     ]
 
 
+def without_speeds(named):
+    """Speeds differ from run to run. A run directory's own log has none."""
+    return {name: v for name, v in named.items() if not name.startswith(("speed/", "speed."))}
+
+
 def contents(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
 

@@ -12,17 +12,20 @@ from ..._loop.live_run import LiveRun, StateOwner
 from ..._loop.observer import NEVER, Observer
 from ..._loop.observers.bar import Bar
 from ..._loop.observers.calling import Calling
+from ..._loop.observers.expecting import Expecting
 from ..._loop.observers.limits import StepLimit
 from ..._loop.observers.logging import Logging
 from ..._loop.observers.ranking import Patience, Ranking
 from ..._loop.observers.saving import Saving
 from ..._loop.observers.time_limit import TimeLimit
+from ..._loop.observers.timekeeping import Timekeeping
 from ..._loop.observers.validating import Validating
 from ..._loop.pace import Pace
 from ..._loop.signals import Signals
 from ..._loop.staging import Stager
 from ..._loop.trainee import SingleRun, Trainee
 from ..._progress.snapshot import Progress, Snapshot
+from ..._progress.timing import Stopwatch
 from ..._schedules.scheduler import Scheduler
 from ..._step.inputs import Carry
 from ..._step.state import Context
@@ -43,6 +46,7 @@ class Session:
         signals: They stop all of them.
         bar: One progress bar for all.
         last_step: Where this call ends.
+        stopwatch: Times them together.
         started: When the user made it, by `time.monotonic`.
     """
 
@@ -50,6 +54,7 @@ class Session:
     bar: Bar
     last_step: int
     started: float
+    stopwatch: Stopwatch = dataclasses.field(default_factory=Stopwatch)
 
     @classmethod
     def of(
@@ -97,7 +102,7 @@ def driver_for(plan: Plan, engine: Engine, trainee: Trainee, session: Session) -
         most_steps=plan.schedules.rows,
         fixed_steps=plan.settings["steps_per_call"],
     )
-    return Driver(engine, trainee, pace, plan.placement.cluster, session.signals)
+    return Driver(engine, trainee, pace, plan.placement.cluster, session.signals, session.stopwatch)
 
 
 def trainee_for(
@@ -114,12 +119,14 @@ def trainee_for(
         total_steps=plan.horizon.total,
         cluster=plan.placement.cluster,
         signals=session.signals,
+        stopwatch=session.stopwatch,
     )
     stager = Stager(
         source=plan.data.source,
         scheduler=Scheduler(plan.schedules, plan.horizon.total, plan.placement),
         accum=plan.horizon.accum,
         signals=session.signals,
+        stopwatch=session.stopwatch,
         steady_from=_steady_from(plan),
     )
     observers = _observers(plan, start, session, callback_argument)
@@ -133,6 +140,7 @@ def _observers(
     settings = plan.settings
     observers: list[Observer] = [StepLimit(session.last_step)]
     awaits_validation = False
+    first_validation = 0
     if plan.data.validation is not None:
         validating = Validating(
             plan.evaluator,
@@ -140,22 +148,32 @@ def _observers(
             plan.horizon,
             settings["val_every"],
             plan.check_validation_names,
+            at_start=settings["val_at_start"],
         )
         awaits_validation = validating.is_due(start)
-        observers += [validating, Ranking(plan.monitor, plan.schedules.on_plateau)]
+        first_validation = validating.next_step(start.step)
+        observers.append(validating)
+    ranking = Ranking(plan.monitor, plan.schedules.on_plateau)
+    if plan.data.validation is not None or settings["monitor"]:
+        observers.append(ranking)  # Before the callbacks, which may ask for the best.
+    is_unfinished = awaits_validation
+    if callbacks := settings["callbacks"]:
+        calling = Calling(callbacks, callback_argument, start, is_fresh=awaits_validation)
+        is_unfinished |= calling.is_due(start)
+        observers.append(calling)
+    if plan.may_monitor_a_callback:
+        observers += [Expecting(plan.monitor, callbacks, start.step, first_validation), ranking]
     if settings["patience"]:
         observers.append(Patience(settings["patience"]))
     if (limit := settings["time_limit"]) is not None:
         saved_bytes = total_bytes(plan.training.carry_types.state) if plan.directory else None
         observers.append(TimeLimit(limit, session.started, saved_bytes))
-    if callbacks := settings["callbacks"]:
-        observers.append(Calling(callbacks, callback_argument, start, is_fresh=awaits_validation))
-    # A step whose validation is still to come is logged again, with it.
-    observers += _recorders(plan, logged=start.step - awaits_validation, signals=session.signals)
-    return [*observers, session.bar]
+    # A step whose validation or callbacks are still to come is logged again, with their values.
+    observers += _recorders(plan, start, start.step - is_unfinished, session.signals)
+    return [*observers, session.bar, Timekeeping()]
 
 
-def _recorders(plan: Plan, logged: int, signals: Signals) -> list[Observer]:
+def _recorders(plan: Plan, start: Progress, logged: int, signals: Signals) -> list[Observer]:
     """The observers that write checkpoints and logs. `logged` is the last step logged so far."""
     settings = plan.settings
     loggers = list(settings["loggers"])
@@ -173,8 +191,11 @@ def _recorders(plan: Plan, logged: int, signals: Signals) -> list[Observer]:
         types=plan.training.carry_types.state,
         keep=settings["keep"],
     )
-    logging = Logging([saver.logger, *loggers], settings["log_every"], info, signals)
-    return [Saving(saver, settings["checkpoint_every"], before_saving=logging.meanwhile), logging]
+    logging = Logging(
+        [saver.logger, *loggers], settings["log_every"], info, signals, exact=saver.logger
+    )
+    saving = Saving(saver, settings["checkpoint_every"], logging.meanwhile, start.callbacks_owed)
+    return [saving, logging]
 
 
 def _steady_from(plan: Plan) -> int:

@@ -13,10 +13,11 @@ import numpy as np
 
 from ..._core.arrays import Skeleton, abstract
 from ..._core.errors import SetupError, did_you_mean
+from ..._core.names import VALIDATION
 from ..._core.placement import Placement
 from ..._data.array_loader import ArrayLoader
 from ..._data.sources import ArraySource, BatchSource, open_source
-from ..._data.validation import ValidationSet
+from ..._data.validation import ValidationSet, open_validation, set_names
 from ..._experiment.checks import check_values
 from ..._experiment.chosen import ChosenSettings
 from ..._experiment.experiment import Experiment
@@ -51,7 +52,7 @@ class RunData:
     """A run's loaders, opened."""
 
     source: BatchSource
-    validation: ValidationSet | None
+    validation: Sequence[ValidationSet] | None
 
     @classmethod
     def opened(cls, loader: object, settings: Settings, placement: Placement) -> "RunData":
@@ -59,7 +60,7 @@ class RunData:
             source = open_source(loader, settings["seed"], placement)
             validation = None
             if settings["val"] is not None:
-                validation = ValidationSet(settings["val"], placement)
+                validation = open_validation(settings["val"], placement, source.first.form)
         placement.cluster.check_same(_agreed_on(settings, source, loader))
         return cls(source, validation)
 
@@ -116,7 +117,13 @@ class Plan:
 
     @property
     def monitor(self) -> Monitor:
-        return Monitor.of(self.settings["monitor"])
+        return Monitor.of(self.settings["monitor"], set_names(self.settings["val"]))
+
+    @property
+    def may_monitor_a_callback(self) -> bool:
+        """Whether it remains to be seen if a callback gives the value of `monitor`."""
+        is_chosen = self.settings["monitor"] is not None
+        return is_chosen and bool(self.settings["callbacks"]) and self.monitor.may_be_a_callbacks
 
     @property
     def buffers(self) -> Sequence[str]:
@@ -129,7 +136,9 @@ class Plan:
             raise SetupError("val= has nothing to measure. Define loss() or metrics().")
         settings = self.settings
         is_needed = settings["monitor"] or settings["patience"] or self.schedules.on_plateau
-        if is_needed and self.monitor.name not in names:
+        series = self.monitor.series
+        is_left_to_others = self.may_monitor_a_callback or not series.startswith(VALIDATION)
+        if is_needed and not is_left_to_others and series.removeprefix(VALIDATION) not in names:
             raise SetupError(
                 f"monitor is {self.monitor.name!r}, but validation gives {', '.join(names)}."
                 + did_you_mean(self.monitor.name, names)
@@ -192,9 +201,9 @@ def make_plan(
     inputs = Writable(task.fields, abstract(optimizer_leaves))
     binder = Binder(Resolver(type(experiment), sites), inputs, horizon.total)
     schedules = BoundSchedules(rebind(binder.bind(keys), binder), sites, inputs, settings["ema"])
-    if schedules.on_plateau and data.validation is None:
+    if schedules.on_plateau and data.validation is None and settings["monitor"] is None:
         key = schedules.on_plateau[0].key
-        raise SetupError(f"on_plateau, in '{key}', needs val=, which is not given.")
+        raise SetupError(f"on_plateau, in '{key}', needs val= or a monitor such as 'train/loss'.")
     for position, value in schedules.optimizer_constants.items():
         optimizer_leaves[position] = task.placement.put_like(value, optimizer_leaves[position])
     state = state._replace(optimizer=optimizer_leaves)
@@ -234,7 +243,7 @@ def trace_hooks(plan: Plan) -> None:
         check_ties(plan.ties, trained)
     refuse_near_misses(plan.evaluator, state, plan.data.source.first, plan.chosen.origins)
     if plan.data.validation is not None:
-        names = plan.evaluator.scalar_names(state, plan.data.validation.first)
+        names = plan.evaluator.scalar_names(state, plan.data.validation)
         if names is not None:
             plan.check_validation_names(names)
 
@@ -243,8 +252,9 @@ def _agreed_on(settings: Settings, source: BatchSource, loader: object) -> dict[
     """What every process of a run must have alike."""
     lengths = [source.length, settings["max_epochs"], settings["max_steps"], settings["accum"]]
     pauses = [settings["val"] is None, settings["run_dir"] is None]
-    pauses += [settings["val_every"], settings["checkpoint_every"]]
+    pauses += [settings["val_every"], settings["val_at_start"], settings["checkpoint_every"]]
     pauses += [callback.period for callback in settings["callbacks"]]
+    names = repr((set_names(settings["val"]), settings["monitor"]))
     first_rows = []
     if isinstance(source, ArraySource) and isinstance(loader, ArrayLoader):
         first_rows = jax.tree.map(lambda array: array[:1], loader.arrays)
@@ -252,5 +262,6 @@ def _agreed_on(settings: Settings, source: BatchSource, loader: object) -> dict[
         "the seed": settings["seed"],
         "the number of steps": lengths,
         "the steps that validate, save or call back": pauses,
+        "the names of val and monitor": np.frombuffer(names.encode(), np.uint8),
         "the data of the ArrayLoader, which takes the whole data set": first_rows,
     }

@@ -17,6 +17,8 @@ from .plan import Plan
 _WIDTH = 80
 _INDENT = 17
 _MOST_PATHS = 12
+_SHORT_EPOCH_STEPS = 10
+_VALIDATIONS_ADVISED = 20
 _ABSENT = "-"
 
 
@@ -26,6 +28,7 @@ def report(plan: Plan) -> str:
     undecayed = [":".join((*s.owner, path)) for s in sites for path in s.rule.kept_from_decay]
     facts = [
         _fact("Horizon", [_horizon(plan)]),
+        _fact("Validation", _validation_advice(plan)),
         _fact("Clipping", _clips(plan)),
         _fact("Settings", _settings(plan)),
         *field_lines(plan.experiment),
@@ -139,6 +142,19 @@ def _horizon(plan: Plan) -> str:
     if horizon.accum > 1:
         text += f", {horizon.accum} batches a step"
     return text
+
+
+def _validation_advice(plan: Plan) -> list[str]:
+    """Validating after each of many short epochs can take longer than training."""
+    horizon = plan.horizon
+    if plan.data.validation is None or plan.settings["val_every"] is not None:
+        return []
+    epoch = horizon.validation_after(0, every=None)
+    if epoch >= _SHORT_EPOCH_STEPS or horizon.total <= 2 * epoch:
+        return []
+    every = max(2 * epoch, horizon.total // _VALIDATIONS_ADVISED)
+    steps = _counted(epoch, "step", "steps")
+    return [f"after each epoch of only {steps}. To validate less often, pass val_every={every}"]
 
 
 def _counted(count: float, one: str, many: str) -> str:

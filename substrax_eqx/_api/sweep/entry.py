@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from ..._core.errors import SetupError, carrying
 from ..._core.numbers import is_count
+from ..._data.validation import set_names
 from ..._experiment.chosen import choose_settings
 from ..._experiment.experiment import Experiment, Model
 from ..._experiment.settings import Settings
@@ -64,7 +65,9 @@ def sweep(
     if parallel is not None and not is_count(parallel):
         raise SetupError(f"parallel must be an integer > 0, not {parallel!r}.")
 
-    monitor = None if chosen.values["val"] is None else Monitor.of(chosen.values["monitor"])
+    monitor = None
+    if chosen.values["val"] is not None or chosen.values["monitor"] is not None:
+        monitor = Monitor.of(chosen.values["monitor"], set_names(chosen.values["val"]))
     points = [{str(key): key.value for key in point} for point in grid.points]
     runs: list[Run[Model]] = []
     try:

@@ -1,6 +1,7 @@
 """What a sweep returns."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
@@ -41,7 +42,7 @@ class Sweep(Sequence[Run[Model]]):
         return len(self._runs)
 
     def best(self) -> Run[Model]:
-        """The member whose `monitor` ended best, or without `val` its training loss.
+        """The member whose `monitor` ended best, or without `val` and `monitor` its training loss.
 
         Raises:
             SetupError: Every member diverged, or has no finite score.
@@ -66,9 +67,11 @@ class Sweep(Sequence[Run[Model]]):
     def _repr_html_(self) -> str:
         return as_html(self.table())
 
-    @property
+    @functools.cached_property
     def _score_name(self) -> str:
-        return "loss" if self._monitor is None else self._monitor.series
+        if self._monitor is None:
+            return "loss"
+        return self._monitor.series_in({name for run in self._runs for name in run.history})
 
     def _score(self, run: Run[Model]) -> float:
         values = run.history.get(self._score_name, np.empty(0))

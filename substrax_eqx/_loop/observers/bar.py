@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..._core.names import validation_losses
 from ..._progress.history import History
 from ..._progress.snapshot import Progress
 from ...loggers import Outcome
@@ -114,8 +115,8 @@ def status(history: History, steps_per_second: float | None) -> str:
     recent = history["loss"][-_SMOOTHED_STEPS:]
     if len(finite := recent[np.isfinite(recent)]):  # Skipped steps do not blank it.
         parts.append(f"loss {finite.mean(dtype=float):.3g}")
-    if "val/loss" in history:
-        parts.append(f"val {history['val/loss'][-1]:.3g}")
+    if losses := validation_losses(history):
+        parts.append(f"val {history[losses[0]][-1]:.3g}")
     return "  ".join(parts)
 
 

@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._core.errors import warn
+from ..._core.names import EXAMPLES_PER_SECOND, STEPS_PER_SECOND, is_of_each_step
 from ..._core.secrets import scrubbed
 from ..._progress.history import History
 from ..._progress.snapshot import Progress
+from ..._progress.timing import Work
 from ...loggers import Logger, RunInfo
+from ...loggers._media import Media
 from ...loggers._protocol import Outcome
 from ..live_run import LiveRun
 from ..observer import Observer
@@ -42,13 +45,47 @@ class _Outbox(NamedTuple):
     is_closed: bool = False  # Also before the loggers are started.
 
 
+class _Speedometer:
+    """Tells how fast the rounds since its last reading were."""
+
+    def __init__(self) -> None:
+        self._read_at = Work()
+        self._speeds: dict[str, float] = {}
+
+    def read(self, work: Work) -> dict[str, float]:
+        """Without a new round, the last reading again. Batches without rows give no examples."""
+        before = self._read_at
+        seconds = work.seconds - before.seconds
+        if work.steps > before.steps and seconds > 0:
+            self._speeds = {STEPS_PER_SECOND: (work.steps - before.steps) / seconds}
+            if work.examples > before.examples:
+                self._speeds[EXAMPLES_PER_SECOND] = (work.examples - before.examples) / seconds
+            self._read_at = work
+        return self._speeds
+
+
 class Logging(Observer):
-    """The loggers of one `train`. Any method can be called again after an exception."""
+    """The loggers of one `train`. Any method can be called again after an exception.
+
+    Args:
+        loggers: Where the rows go.
+        every: Steps between rows.
+        info: What the loggers are told at the start.
+        signals: They may abandon a logger that hangs.
+        exact: The one among `loggers` that gets no speeds, so that equal runs have equal logs.
+    """
 
     def __init__(
-        self, loggers: Sequence[Logger], every: int, info: RunInfo, signals: Signals
+        self,
+        loggers: Sequence[Logger],
+        every: int,
+        info: RunInfo,
+        signals: Signals,
+        exact: Logger | None = None,
     ) -> None:
         self._loggers = list(loggers)
+        self._exact = exact
+        self._speedometer = _Speedometer()
         self._every = every
         self._signals = signals
         self._warned: set[int] = set()
@@ -65,11 +102,14 @@ class Logging(Observer):
 
     def meanwhile(self, run: LiveRun) -> None:
         if not self._outbox.is_closed:
+            progress = run.progress
+            if run.result is not None:  # It may hold a callback's answer that came in last.
+                progress = run.result.progress
             with self._signals.under(PROTECTED):
-                self._catch_up(run.progress)
+                self._catch_up(progress, run.stopwatch.work)
 
-    def _catch_up(self, progress: Progress) -> None:
-        """Logs each `every`-th step and each validation since the last call, and a last step."""
+    def _catch_up(self, progress: Progress, work: Work) -> None:
+        """Logs what is new: each `every`-th step, each rarer value, and a last step."""
         self._deliver()
         after = self._outbox.read_to
         last_step = None
@@ -79,10 +119,14 @@ class Logging(Observer):
         if after == progress.step:
             return
         rows = self._rows(progress.history, after, last_step)
+        if progress.shown.media and progress.shown.step > after:
+            rows.setdefault(progress.shown.step, {})
         calls: collections.deque[_Call] = collections.deque()
-        for step in sorted(rows):
-            for logger in self._loggers:
-                calls.append(_call(logger, "log", step, dict(rows[step])))
+        for step, row in sorted(rows.items()):
+            speeds = {}
+            if "loss" in row:
+                speeds = self._speedometer.read(work)
+            calls.extend(self._calls_for_row(step, row, speeds, progress.shown.at(step)))
         if rows:
             calls.extend(self._calls("flush"))
         self._outbox = _Outbox(calls, progress.step, max(rows, default=self._outbox.last_row))
@@ -105,7 +149,9 @@ class Logging(Observer):
             steps = series.steps[start:]
             values = series.values[start:]
             if values.ndim == 1 and values.dtype.kind != "c":
-                wanted = slice(None) if name.startswith("val/") else self._are_due(steps, last_step)
+                wanted = slice(None)
+                if is_of_each_step(name):
+                    wanted = self._are_due(steps, last_step)
                 numbers = values[wanted].astype(float).tolist()
                 for step, value in zip(steps[wanted].tolist(), numbers, strict=True):
                     rows[step][name] = value
@@ -116,6 +162,23 @@ class Logging(Observer):
         if last_step is not None:
             are_due |= steps == last_step
         return are_due
+
+    def _calls_for_row(
+        self,
+        step: int,
+        row: Mapping[str, float],
+        speeds: Mapping[str, float],
+        media: Mapping[str, Media],
+    ) -> Iterator[_Call]:
+        for logger in self._loggers:
+            values = dict(row)
+            if logger is not self._exact:
+                values |= speeds
+            shows_media = bool(media) and hasattr(logger, "log_media")
+            if shows_media:
+                yield _call(logger, "log_media", step, dict(media))
+            if shows_media or values:
+                yield _call(logger, "log", step, values)
 
     def _calls(self, method: str, *arguments: object) -> Iterable[_Call]:
         for logger in self._loggers:

@@ -20,7 +20,7 @@ class Ranking(Observer):
 
     def observe(self, run: LiveRun) -> None:
         progress = run.progress
-        series = progress.history.series.get(self._monitor.series)
+        series = progress.history.series.get(self._monitor.series_in(progress.history))
         if series is None or series.steps[-1] != run.step or progress.standing.judged == run.step:
             return
         value = float(series.values[-1])

@@ -1,6 +1,7 @@
 """When checkpoints are saved."""
 
 import contextlib
+import dataclasses
 import enum
 import time
 from collections.abc import Callable, Sequence
@@ -30,11 +31,17 @@ class Saving(Observer):
         saver: Writes the run's directory.
         every: Steps between checkpoints, or `None` to go by the clock.
         before_saving: Brings the logs up to the run, as a resume logs only what follows.
+        callbacks_owed: By the step that training starts from, which is saved again after them.
     """
 
     def __init__(
-        self, saver: Saver, every: int | None, before_saving: Callable[[LiveRun], None]
+        self,
+        saver: Saver,
+        every: int | None,
+        before_saving: Callable[[LiveRun], None],
+        callbacks_owed: int,
     ) -> None:
+        self._callbacks_owed = callbacks_owed
         self._saver = saver
         self._every = every
         self._before_saving = before_saving
@@ -44,13 +51,12 @@ class Saving(Observer):
 
     def open(self, run: LiveRun, resources: contextlib.ExitStack) -> None:
         self._saved_step = run.step
-        self._saver.open(run.progress, resources)
+        start = dataclasses.replace(run.progress, callbacks_owed=self._callbacks_owed)
+        with run.stopwatch.during("saving"):
+            self._saver.open(start, resources)
 
     def observe(self, run: LiveRun) -> None:
-        best = run.progress.best
-        if best is not None and best is not self._noted_best:
-            self._saver.note_best(best)
-            self._noted_best = best
+        self._note_best(run.progress.best)
 
     def next_step(self, step: int) -> int:
         if self._every is None:
@@ -77,13 +83,13 @@ class Saving(Observer):
         due = max(answers)
         if due == _Due.NOTHING:
             return
-        with run.signals.under(PROTECTED):
+        with run.signals.under(PROTECTED), run.stopwatch.during("saving"):
             self._before_saving(run)
             if due == _Due.BESTS:
                 self._saver.save(None)
                 return
             state = self._saver.buffered(run.arrays.borrowed_state()) or run.state_to_store()
-            self._saver.save(Snapshot(state, run.progress))
+            self._saver.save(Snapshot(state, run.timed()))
             self._saved_step = run.step
             self._saved_at = time.monotonic()
 
@@ -93,8 +99,15 @@ class Saving(Observer):
     def finish(self, run: LiveRun) -> None:
         if not self._saver.is_open:
             return
-        if not self._saver.failure():
-            self.observe(run)
-            self._before_saving(run)
-            self._saver.save(run.result)
-        self._saver.wait()
+        assert run.result is not None
+        with run.stopwatch.during("saving"):
+            if not self._saver.failure():
+                self._note_best(run.result.progress.best)
+                self._before_saving(run)
+                self._saver.save(run.timed_result())
+            self._saver.wait()
+
+    def _note_best(self, best: Snapshot | None) -> None:
+        if best is not None and best is not self._noted_best:
+            self._saver.note_best(best)
+            self._noted_best = best
