@@ -13,7 +13,7 @@ from ._experiment.callbacks import STOP
 from ._experiment.experiment import Experiment
 from ._experiment.markers import Device, GraphConst, Host
 from ._experiment.metrics import Concat, Max, Mean, Min, Sum
-from ._experiment.results import Loss, Step
+from ._experiment.results import Loss, State, Step
 from ._experiment.settings import Settings
 from ._progress.history import History
 from ._progress.timing import Timing
@@ -42,6 +42,7 @@ __all__ = [
     "Run",
     "Settings",
     "SetupError",
+    "State",
     "Step",
     "Sum",
     "Sweep",

@@ -31,6 +31,8 @@ from .optim._filters import PARAMETERS, FilterLike, select, select_among
 
 __all__ = ["assert_frozen", "assert_max_compiles", "assert_resumes", "assert_trains"]
 
+_MEASURED = ("loss", "grad_norm", "train/", "val/")  # How the names of results begin.
+
 
 @contextlib.contextmanager
 def assert_max_compiles(n: int) -> Iterator[None]:
@@ -92,7 +94,8 @@ def _without_gradient(start: Run, end: Run) -> list[str]:
         return [name for name, a, b in pairs if name in trained and _same_bits(a, b)]
 
     batch = read_batch(block.form, block.tables, block.resident, 0)
-    propose = plan.task.around_hooks(Automatic(plan.task, mode.optimizers).propose)
+    rule = mode if isinstance(mode, Automatic) else Automatic(plan.task, mode.optimizers)
+    propose = plan.task.around_hooks(rule.propose)
 
     def reached(run: Run) -> list[Any]:
         context = plan.evaluator.context_at(run._snapshot)
@@ -102,7 +105,8 @@ def _without_gradient(start: Run, end: Run) -> list[str]:
             np.asarray(g).any() for g in propose(run._snapshot.state, context, example).gradients
         ]
 
-    flags = zip(plan.task.model.names, reached(start), reached(end), strict=False)
+    names = plan.task.model.names
+    flags = zip((names[i] for i in rule.trained), reached(start), reached(end), strict=False)
     return [name for name, *got in flags if not any(got)]
 
 
@@ -176,8 +180,12 @@ def _first_difference(one: History, other: History) -> tuple[int, str] | None:
         )
         same = {step for step in a.keys() & b.keys() if _same_bits(a[step], b[step])}
         if steps := (a.keys() | b.keys()) - same:
-            found.append((int(min(steps)), name.startswith(("loss", "val/")), name))
+            found.append((int(min(steps)), _rank(name), name))
     return min(found)[::2] if found else None
+
+
+def _rank(name: str) -> int:
+    return next((i for i, start in enumerate(_MEASURED) if name.startswith(start)), -1)
 
 
 def _same_bits(one: Any, other: Any) -> bool:

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import html
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
 import equinox as eqx
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from .._core.errors import SetupError, carrying
 from .._core.names import summarised
@@ -30,6 +29,7 @@ from .._step.state import Weights
 from .assembly import loop
 from .assembly.plan import Plan
 from .assembly.report import field_lines, report
+from .divergence import diagnose
 from .export import export
 
 
@@ -96,7 +96,7 @@ class Run(Generic[Model]):
 
     @property
     def state(self) -> Any:
-        """The `eqx.nn.State` of a stateful model, else `None`. Each read gives an unused one."""
+        """An unused `eqx.nn.State` of a stateful model, the tree of an `sx.State`, or `None`."""
         return self._evaluator.task.layer_state.fill(self._snapshot.state.layer_state)
 
     @property
@@ -265,10 +265,16 @@ class DivergenceError(ArithmeticError):
 
     Attributes:
         step: That step.
+        batch: Its batch, as NumPy arrays. With `accum`, a list of them.
+        key: The `key` of that batch. With `accum`, a list of them.
+        leaves: The paths of the arrays that were the first not to be finite.
         run: The last good run.
     """
 
     step: int
+    batch: PyTree
+    key: PRNGKeyArray | list[PRNGKeyArray]
+    leaves: list[str]
     run: Run[Any]
 
 
@@ -306,7 +312,11 @@ class Training:
             assert self._trainee.run.result is not None
             run = run_of(self._plan, self._trainee.run.result)
             if run.stop_reason == "diverged" and not may_diverge:
-                raise _divergence(self._plan, self._trainee)
+                assert self._trainee.refusal is not None
+                diagnosis = diagnose(self._plan, run._snapshot, self._trainee.refusal)
+                error = DivergenceError(diagnosis.message)
+                vars(error).update(diagnosis.attributes)
+                raise error
             return run
 
 
@@ -328,20 +338,6 @@ def carrying_last_run(trainees: Sequence[tuple[Plan, SingleRun]]) -> Iterator[No
         if isinstance(error, Exception) and not isinstance(error, DivergenceError):
             error.add_note(f"The last good run, at step {run.step}, is this exception's `.run`.")
         raise
-
-
-def _divergence(plan: Plan, trainee: SingleRun) -> DivergenceError:
-    step = trainee.run.step + 1
-    what = f"The loss is {trainee.refused_loss:.4g}"
-    if math.isfinite(trainee.refused_loss):
-        what += ", but the gradient or the update is not finite"
-    if plan.settings["on_nonfinite"] == "skip":
-        advice = f"That makes {loop.SKIP_LIMIT} skipped steps in a row."
-    else:
-        advice = "Lower the learning rate, clip the gradient, or pass on_nonfinite='skip'."
-    error = DivergenceError(f"{what} at step {step}. {advice} The last good run is `.run`.")
-    error.step = step
-    return error
 
 
 def as_html(text: str) -> str:

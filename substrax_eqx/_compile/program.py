@@ -13,16 +13,25 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import PyTree
 
 from .._core.arrays import abstract, total_bytes
 from .._core.errors import SetupError, differences
 from .._core.placement import Placement
+from .debugging import (
+    NEEDS_VALUES,
+    checking_hooks_alone,
+    checks_values,
+    is_eager,
+    tracing_unseen,
+    would_raise_at,
+)
 from .executables import Executable, ExecutableCache
 from .freshness import trace_afresh
 from .jaxprs import calls_host, constants, equations, used_inputs
-from .options import arithmetic, default_options
+from .options import Arithmetic, arithmetic, default_options
 
 DONATED_BYTES = 1 << 19
 """A state up to this size is cheaper to copy inside the program than to protect outside it."""
@@ -56,6 +65,8 @@ class Origin(NamedTuple):
 class Program:
     """A function of arrays, traced and lowered now, and compiled when first called.
 
+    Under `jax.disable_jit` a call runs the function itself, on concrete arrays.
+
     Args:
         function: What to trace. It must build anew whatever it hands to `jit` or `scan`.
         arguments: Its arguments, as arrays or as their types.
@@ -63,10 +74,10 @@ class Program:
         options: The user's options for XLA.
         origin: Explains a compile to the user.
         carries: Whether its first result is the update of its first argument, which it may donate.
+        eager_form: From the types of the results to the function to run under `jax.disable_jit`,
+            if that is another one.
 
     Attributes:
-        donates: Whether a call deletes its first argument.
-        results: The types of its results.
         arithmetic: How much work one pass through it is.
         key: Equal for programs that share an executable.
 
@@ -82,8 +93,11 @@ class Program:
         options: Mapping[str, Any],
         origin: Origin,
         carries: bool = False,
+        eager_form: Callable[[PyTree], Callable[..., Any]] | None = None,
     ) -> None:
         self._function = function
+        self._eager_form = eager_form
+        self._carries = carries
         self._placement = placement
         self._origin = origin
         self._arguments = abstract(arguments)
@@ -94,47 +108,92 @@ class Program:
             carried = jax.tree.map(lambda x: x.sharding, self._arguments[0])
             self._result_shardings = (carried, placement.replicated)
 
-        self.donates = carries and total_bytes(self._arguments[0]) > DONATED_BYTES
-        with placement.tracing(), _constants_embedded():
+        self._donates = carries and total_bytes(self._arguments[0]) > DONATED_BYTES
+        self._user_options = dict(options)
+        self._results: PyTree = None
+        self._lowered: jax.stages.Lowered | None = None
+        self._executable: Executable | None = None
+        self.arithmetic = Arithmetic(flops=0, result_bytes=0)
+        self.key: Hashable = object()
+        try:
+            self._lower()
+        except NEEDS_VALUES:
+            if not is_eager():
+                raise
+
+    @property
+    def donates(self) -> bool:
+        """Whether a call deletes its first argument."""
+        return self._donates and not is_eager()
+
+    @property
+    def results(self) -> PyTree:
+        """The types of its results. `None` under `jax.disable_jit`, if it cannot be traced."""
+        if self._results is None and not is_eager():
+            self._lower()
+        return self._results
+
+    def _lower(self) -> None:
+        placement = self._placement
+        with placement.tracing(), _constants_embedded(), tracing_unseen():
             traced = trace_afresh(self._trace)
             # The equations are not kept, as they hold every array that the hooks read.
             operations = list(equations(traced.jaxpr.jaxpr))
             has_callbacks = calls_host(operations)
-            if self.donates and has_callbacks:  # One can raise, which would lose donated inputs.
-                self.donates = False
+            if self._donates and has_callbacks:  # One can raise, which would lose donated inputs.
+                self._donates = False
                 traced = trace_afresh(self._trace)
             _refuse_writes_to_refs(traced.jaxpr)
             lowered = traced.lower()
 
         text = lowered.as_text()
-        self.results = traced.out_info
+        self._results = traced.out_info
         self.arithmetic = arithmetic(operations)
-        self._lowered: jax.stages.Lowered | None = lowered
-        self._executable: Executable | None = None
+        self._lowered = lowered
         self._digest = _digest(traced.jaxpr, text)
         self._size = len(text)
-        self._user_options = dict(options)
         self._own_options = default_options(operations, placement.platform)
 
         # The text does not say which callback, which `Ref` or which hidden constant is meant.
         reads_refs = any(isinstance(value, jax.Ref) for value in constants(traced.jaxpr))
         self._is_shared = not (has_callbacks or reads_refs or "jax.const" in text)
-        self.key: Hashable = object()
         if self._is_shared:
             self.key = self._shared_key()
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.compiled()(*arguments)
+        if is_eager():
+            return self._run_eagerly(arguments)
+        if not checks_values():
+            return self.compiled()(*arguments)
+        with checking_hooks_alone():
+            results = self.compiled()(*arguments)
+        # A step that is not finite is refused, and the trainer then runs that one step again.
+        if not self._carries and would_raise_at(results):
+            self._run_eagerly(arguments)
+        return results
+
+    def _run_eagerly(self, arguments: tuple[Any, ...]) -> Any:
+        function = self._function
+        if self._eager_form is not None:
+            function = self._eager_form(self._results)
+        with checking_hooks_alone(), jax.disable_jit():
+            arrays = jax.tree.map(jnp.asarray, arguments)
+            with self._placement.tracing():
+                return function(*arrays)
 
     def compiled(self) -> jax.stages.Compiled:
         """The executable: this program's own, an equal program's, or a new one."""
         if self._executable is None:
+            if self._lowered is None:
+                self._lower()
             self._executable = self._find_or_compile()
             self._lowered = None
         return self._executable.compiled
 
     def is_outdated(self) -> bool:
         """Whether the code, traced again now, computes something else."""
+        if is_eager():  # Every call runs the code as it is then.
+            return False
         with self._placement.tracing(), _constants_embedded():
             traced = trace_afresh(self._trace)
             text = traced.lower().as_text()
@@ -149,7 +208,7 @@ class Program:
 
         jitted = jax.jit(
             unseen,
-            donate_argnums=(0,) if self.donates else (),
+            donate_argnums=(0,) if self._donates else (),
             out_shardings=self._result_shardings,
         )
         return jitted.trace(*self._arguments)

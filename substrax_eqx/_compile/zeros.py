@@ -41,12 +41,20 @@ class _Zero(enum.IntEnum):
 class ZeroAnalysis:
     """Which results of a program, and which values that it names, are zero by construction.
 
+    Args:
+        program: What to read.
+        through_products: Whether a product with such a zero counts too, for a program that scales
+            its gradients after it has taken them.
+
     Attributes:
         results: A flag for each result.
         names: The names, given by `jax.ad_checkpoint.checkpoint_name`, of values that are zero.
     """
 
-    def __init__(self, program: core.Jaxpr | core.ClosedJaxpr) -> None:
+    def __init__(
+        self, program: core.Jaxpr | core.ClosedJaxpr, through_products: bool = False
+    ) -> None:
+        self._literal = _Zero.IN_LOOP if through_products else _Zero.CONSTANT
         self._seen: dict[tuple[int, tuple[_Zero, ...]], list[_Zero]] = {}
         self._named: dict[int, tuple[str, _Zero]] = {}
         jaxpr = opened(program)
@@ -64,7 +72,7 @@ class ZeroAnalysis:
             if isinstance(atom, core.Var):
                 return known.get(atom, _Zero.UNKNOWN)
             if _is_float(atom) and not type_of(atom).ndim and not np.any(atom.val):
-                return _Zero.CONSTANT
+                return self._literal
             return _Zero.UNKNOWN
 
         for equation in jaxpr.eqns:

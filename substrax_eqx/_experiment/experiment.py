@@ -18,12 +18,16 @@ from .._core.errors import HostFieldError, SetupError, did_you_mean
 from .._core.secrets import redacted
 from ..optim import OptimizerConfig, ParamGroup, Rule
 from .checks import check_values
+from .gradient import differentiated, keywords_for_loss
+from .keywords import declared_keywords
 from .markers import remember_local_names
-from .results import Loss, Step
+from .results import Loss, State, Step
 
 HOOKS = (
     "build_model",
     "loss",
+    "loss_and_gradient",
+    "after_update",
     "metrics",
     "finalize_metrics",
     "forward",
@@ -59,7 +63,8 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
     """A model, a loss and their settings. Subclass it, add marked fields and override hooks.
 
     A traced hook also receives whichever of these keywords it declares: `key`, `state` (the
-    `eqx.nn.State`), `step` (the traced step, from 1) and `training` (a Python bool).
+    `eqx.nn.State`, or the tree in an `sx.State`), `step` (the traced step, from 1) and `training`
+    (a Python bool).
     """
 
     # What has been read from any instance, which tells a helper from a misspelt hook.
@@ -122,13 +127,37 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
                     )
             return super().__new__(cls)
 
-    def build_model(self, key: PRNGKeyArray, /) -> PyTree | tuple[PyTree, eqx.nn.State]:
+    def build_model(self, key: PRNGKeyArray, /) -> PyTree | tuple[PyTree, eqx.nn.State | State]:
         """Host: the model, or `(model, state)`. Required unless `model=` is passed."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> ArrayLike | Loss:
         """Traced: the mean loss of a batch. Required, except in manual mode."""
         raise NotImplementedError
+
+    def loss_and_gradient(
+        self, model: Any, batch: Any, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, PyTree]:
+        """Traced: the loss or `Loss` of a batch, and the gradient that the optimizer is to get.
+
+        By default it differentiates `loss`, to which it passes the keywords on. The gradient has
+        the form that `eqx.filter_grad` gives, with zeros for frozen leaves.
+        """
+        if type(self).loss is Experiment.loss:
+            raise SetupError(
+                f"{type(self).__name__} must define loss() to call super().loss_and_gradient()."
+            )
+        keywords = keywords_for_loss(kwargs, declared_keywords(self, "loss"))
+        return differentiated(self.loss, model, batch, keywords)
+
+    def after_update(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Traced: the model after each applied step, or `(model, state)` if it takes `state`.
+
+        It may change the value of any array, frozen ones included.
+        """
+        if "state" in kwargs:
+            return model, kwargs["state"]
+        return model
 
     def metrics(self, model: Any, batch: Any, /, *args: Any, **kwargs: Any) -> Mapping[str, Any]:
         """Traced: per-example arrays, batch means, or `Mean`, `Sum`, `Max`, `Min` or `Concat`."""

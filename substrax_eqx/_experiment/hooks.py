@@ -6,15 +6,9 @@ from typing import Any
 from .._core.errors import SetupError, did_you_mean
 from .._data.unread import explaining_unread
 from .experiment import HOOKS, Experiment
+from .keywords import KEYWORDS, TRACED, declared_keywords
 
-_KEYWORDS = ("key", "state", "step", "training")
-_TRACED = {
-    "loss": ("model", "batch"),
-    "metrics": ("model", "batch"),
-    "forward": ("model", "batch"),
-    "train_step": ("model", "optimizers", "batch"),
-}
-_POSITIONAL = _TRACED | {
+_POSITIONAL = TRACED | {
     "build_model": ("key",),
     "finalize_metrics": ("metrics",),
     "optimizers": ("model",),
@@ -38,28 +32,7 @@ def keywords_of(experiment: Experiment, hook: str) -> set[str]:
     """The keyword parameters that a traced hook declares."""
     if not defines(experiment, hook):
         return set()
-    positional, where = _TRACED[hook], f"{type(experiment).__name__}.{hook}"
-    signature = inspect.signature(getattr(experiment, hook))
-    bound, declared = signature.bind_partial(*positional).arguments, set()
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            declared |= _inherited_keywords(type(experiment), hook)
-        elif name in bound or parameter.kind is parameter.VAR_POSITIONAL:
-            continue
-        elif name in _KEYWORDS:
-            declared.add(name)
-        elif parameter.default is parameter.empty:
-            raise SetupError(
-                f"{where} takes {name!r}, but a hook can only ask for {', '.join(_KEYWORDS)}."
-                + did_you_mean("key" if "rng" in name else name, _KEYWORDS)
-            )
-    return declared
-
-
-def _inherited_keywords(cls: type, hook: str) -> set[str]:
-    """What `**kwargs` receives: whatever an overridden version asks for, to be passed on."""
-    versions = (vars(base)[hook] for base in cls.__mro__ if callable(vars(base).get(hook)))
-    return {name for v in versions for name in inspect.signature(v).parameters if name in _KEYWORDS}
+    return declared_keywords(experiment, hook)
 
 
 def call_hook(experiment: Experiment, hook: str, *arguments: Any, **available: Any) -> Any:
@@ -89,15 +62,15 @@ def _check_signature(experiment: Experiment, hook: str) -> None:
     positional = _POSITIONAL.get(hook, ())
     try:
         signature = inspect.signature(getattr(experiment, hook))
-        bound = (signature.bind_partial if hook in _TRACED else signature.bind)(*positional)
+        bound = (signature.bind_partial if hook in TRACED else signature.bind)(*positional)
     except TypeError:
         bound = None
     # In `loss(self, model, key)`, `key` would receive the batch.
-    if bound is None or (hook in _TRACED and bound.arguments.keys() & _KEYWORDS):
-        keywords = f", then any of {', '.join(_KEYWORDS)}" if hook in _TRACED else ""
+    if bound is None or (hook in TRACED and bound.arguments.keys() & KEYWORDS):
+        keywords = f", then any of {', '.join(KEYWORDS)}" if hook in TRACED else ""
         raise SetupError(
             f"{type(experiment).__name__}.{hook} must be a method that takes "
             f"({', '.join(('self', *positional))}){keywords}."
         )
-    if hook in _TRACED:
+    if hook in TRACED:
         keywords_of(experiment, hook)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,15 @@ _WORD = 1 << _WORD_BITS
 
 
 class Metric(abc.ABC):
-    """A quantity that is measured on each batch, and combined over all of them."""
+    """A quantity that is measured on each batch, and combined over all of them.
+
+    Evaluation has all batches at once, and calls `of_all`. Training keeps running totals: from
+    `start`, it applies `combine` to each batch's `terms`, and then calls `of_totals`. There, the
+    last axis of every array counts batches or totals.
+    """
+
+    combine: ClassVar[np.ufunc] = np.add
+    start: ClassVar[float] = 0.0
 
     @abc.abstractmethod
     def of_batch(self) -> tuple[Array, ...]:
@@ -32,6 +40,17 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def of_all(*statistics: Parts) -> Any:
         """On the host: the metric, from each statistic of every batch."""
+
+    @staticmethod
+    def terms(*statistics: np.ndarray) -> tuple[np.ndarray, ...]:
+        """On the host: what each batch contributes to the totals."""
+        return statistics
+
+    @staticmethod
+    def of_totals(*totals: np.ndarray) -> np.ndarray:
+        """On the host: the metric, from the total of each term."""
+        (total,) = totals
+        return total
 
 
 class _WideSum(NamedTuple):
@@ -89,13 +108,14 @@ def _ratio(total: Any, count: Any) -> Any:
         return np.divide(total, count)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mean(Metric):
     """The sum of `total` over the sum of `count`. `axis` is as in `Sum`."""
 
     total: ArrayLike
     count: ArrayLike
-    axis: Axis = dataclasses.field(default=None, kw_only=True)
+    axis: Axis = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
 
     def of_batch(self) -> tuple[Array, ...]:
         count_axis = self.axis if jnp.ndim(self.count) else None
@@ -105,6 +125,14 @@ class Mean(Metric):
     def of_all(*statistics: Parts) -> Any:
         total_lows, total_highs, count_lows, count_highs = statistics
         return _ratio(_total(total_lows, total_highs), _total(count_lows, count_highs))
+
+    @staticmethod
+    def terms(*statistics: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (*Sum.terms(*statistics[:2]), *Sum.terms(*statistics[2:]))
+
+    @staticmethod
+    def of_totals(*totals: np.ndarray) -> np.ndarray:
+        return _ratio(*totals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,15 +153,25 @@ class BatchMean(Metric):
         with np.errstate(invalid="ignore"):
             return _ratio((values[counted] * weights[counted]).sum(), weights.sum())
 
+    @staticmethod
+    def terms(*statistics: np.ndarray) -> tuple[np.ndarray, ...]:
+        values, weights = (statistic.astype(np.float64) for statistic in statistics)
+        return np.where(weights == 0, 0, values) * weights, weights
+
+    @staticmethod
+    def of_totals(*totals: np.ndarray) -> np.ndarray:
+        return _ratio(*totals)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Reduction(Metric):
     """A metric that reduces `x` along `axis` within a batch, and then across batches."""
 
     x: ArrayLike
-    axis: Axis = dataclasses.field(default=None, kw_only=True)
+    axis: Axis = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
 
 
+@jax.tree_util.register_dataclass
 class Sum(_Reduction):
     """The sum of `x` over all batches.
 
@@ -148,9 +186,18 @@ class Sum(_Reduction):
     def of_all(*statistics: Parts) -> Any:
         return _total(*statistics)
 
+    @staticmethod
+    def terms(*statistics: np.ndarray) -> tuple[np.ndarray, ...]:
+        low, high = statistics
+        return (low + high * float(_WORD),)
 
+
+@jax.tree_util.register_dataclass
 class Max(_Reduction):
     """The largest value of `x` in any batch. `axis` is as in `Sum`."""
+
+    combine = np.maximum
+    start = -math.inf
 
     def of_batch(self) -> tuple[Array, ...]:
         return (jnp.max(self.x, self.axis),)
@@ -160,8 +207,12 @@ class Max(_Reduction):
         return np.concatenate(statistics[0]).max(0)
 
 
+@jax.tree_util.register_dataclass
 class Min(_Reduction):
     """The smallest value of `x` in any batch. `axis` is as in `Sum`."""
+
+    combine = np.minimum
+    start = math.inf
 
     def of_batch(self) -> tuple[Array, ...]:
         return (jnp.min(self.x, self.axis),)
@@ -171,6 +222,7 @@ class Min(_Reduction):
         return np.concatenate(statistics[0]).min(0)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Concat(Metric):
     """Every batch's `x`, joined along the first axis, for `finalize_metrics` to reduce."""

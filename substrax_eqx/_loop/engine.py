@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from .._compile.debugging import is_eager
 from .._compile.program import DONATED_BYTES, Program
 from .._core.arrays import total_bytes
 from .._core.placement import Placement, copy_on_device
@@ -14,6 +15,7 @@ from .._step.inputs import Carry, Control
 from .._step.records import Records
 from .._step.state import Context, TrainState
 from .rounds import Landed, Round
+from .step_errors import on_host, per_step, unwrap
 
 _WAITED_FOR_ENTRIES = 1 << 20  # The copy of a larger array ends before the next one starts.
 
@@ -183,6 +185,9 @@ class Engine:
         """Finds the step that raised by bisection, with shorter calls from the same state."""
         error = flight.errors[0]
         start = _Position(self.step, self._now.carry)
+        unwrap(error)
+        if is_eager() and flight.round.steps == 1:  # Nothing is printed twice.
+            return start._replace(error=self._located(error, flight.round, steps_before=0))
         if not self._placement.cluster.is_alone:  # The others would take no part in these calls.
             return start._replace(error=error)
         good = start
@@ -195,12 +200,21 @@ class Engine:
                 good = self._finished(shorter)
                 passing_steps = middle
             except Exception as earlier:
+                unwrap(earlier)
                 error = earlier
                 failing_steps = middle
         if failing_steps > flight.round.steps:  # It did not recur, so any step may have raised it.
             return start._replace(error=error)
-        vars(error)["step"] = self.step + failing_steps
-        return good._replace(error=error)
+        return good._replace(error=self._located(error, flight.round, passing_steps))
+
+    def _located(self, error: Exception, round_: Round, steps_before: int) -> Exception:
+        """The error, with the step and the batch that raised it."""
+        step = self.step + steps_before + 1
+        vars(error).update(step=step)
+        if self._placement.cluster.is_alone:
+            batches = [on_host(batch.arrays) for batch in round_.batches_of(steps_before)]
+            vars(error).update(batch=per_step(batches))
+        return error
 
 
 def _copy_in_place(state: TrainState) -> None:

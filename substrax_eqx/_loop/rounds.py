@@ -5,14 +5,22 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, PyTree
 
-from .._data.batches import Block
+from .._compile.debugging import checking_hooks_alone
+from .._data.batches import Block, read_batch
 from .._data.sources import cut
 from .._data.stream import Bookmark
 from .._schedules.scheduler import ScheduledValues
 from .._step.inputs import Schedules
 from .._step.records import RecordLayout
+
+
+class StepBatch(NamedTuple):
+    """One batch as the hook gets it, and the block that it is from."""
+
+    block: Block
+    arrays: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +49,29 @@ class Round:
         """The batches of one block, as its program takes them."""
         return list(self.blocks[block].tables)
 
+    @property
+    def accum(self) -> int:
+        return sum(block.size for block in self.blocks) // self.steps
+
+    def batches_of(self, steps_before: int) -> list[StepBatch]:
+        """The micro-batches of the step that has this many before it in the round."""
+        wanted = range(steps_before * self.accum, (steps_before + 1) * self.accum)
+        batches = []
+        start = 0
+        for block in self.blocks:
+            rows = [i - start for i in wanted if start <= i < start + block.size]
+            with checking_hooks_alone():
+                for row in rows:
+                    arrays = read_batch(block.form, block.tables, block.resident, row)
+                    batches.append(StepBatch(block, arrays))
+            start += block.size
+        return batches
+
     def shortened(self, steps: int) -> Self:
         """The same round, with only its first `steps` steps."""
         if steps == self.steps:
             return self
-        accum = sum(block.size for block in self.blocks) // self.steps
-        blocks = cut(self.blocks, steps * accum)
+        blocks = cut(self.blocks, steps * self.accum)
         return dataclasses.replace(self, steps=steps, blocks=blocks, bookmark=None)
 
 

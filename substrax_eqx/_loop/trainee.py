@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import typing
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .._progress.snapshot import Snapshot, StopReason
 from ..loggers import Outcome
 from .live_run import LiveRun
 from .observer import Observer
+from .observers.tallying import Tallying
 from .rounds import Landed, Round
 from .staging import Stager
 
@@ -59,6 +60,14 @@ class Trainee(Protocol):
         """`outcome` tells how training ended for a run that stopped for a given reason."""
 
 
+class Refusal(NamedTuple):
+    """The step at which a run diverged."""
+
+    round: Round
+    steps_before: int  # In that round.
+    loss: float
+
+
 class SingleRun:
     """One run with its observers.
 
@@ -66,19 +75,26 @@ class SingleRun:
         run: Where it stands.
         stager: Prepares its rounds.
         observers: In the order in which they look at a step.
+        tallying: The one among them that reads each round's record.
         streak_limit: The number of refused steps in a row at which it has diverged.
 
     Attributes:
-        refused_loss: The loss of the step at which it diverged, if it did.
+        refusal: The step at which it diverged, if it did.
     """
 
     def __init__(
-        self, run: LiveRun, stager: Stager, observers: Sequence[Observer], streak_limit: int
+        self,
+        run: LiveRun,
+        stager: Stager,
+        observers: Sequence[Observer],
+        tallying: Tallying,
+        streak_limit: int,
     ) -> None:
         self.run = run
         self.stager = stager
-        self.refused_loss = 0.0
+        self.refusal: Refusal | None = None
         self._observers = observers
+        self._tallying = tallying
         self._streak_limit = streak_limit
 
     @property
@@ -150,7 +166,7 @@ class SingleRun:
         count = landed.round.steps
         if len(fatal):
             count = int(fatal[0])
-            self.refused_loss = float(record.series["loss"][count])
+            self.refusal = Refusal(landed.round, count, float(record.series["loss"][count]))
             progress = dataclasses.replace(progress, stop_reason="diverged")
         elif landed.round.bookmark is not None:
             progress = dataclasses.replace(progress, bookmark=landed.round.bookmark)
@@ -165,9 +181,9 @@ class SingleRun:
                 progress, streak=int(streaks[-1]), device_values=device_values
             )
         steps = np.arange(progress.step + 1, progress.step + count + 1)
+        progress = dataclasses.replace(progress, history=progress.history.extended(steps, series))
         self.run.progress = dataclasses.replace(
-            progress,
+            self._tallying.after(progress, record, count),
             step=progress.step + count,
             skipped=progress.skipped + int(np.count_nonzero(streaks)),
-            history=progress.history.extended(steps, series),
         )

@@ -1,7 +1,7 @@
 """A run at one step: its arrays, and everything on the host that its future depends on."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,6 +31,8 @@ class Progress:
     history: History = dataclasses.field(default_factory=History)
     # The Device fields that schedules have set, as last applied.
     device_values: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # The running totals of the `train/` series, over the steps since their last entry.
+    tally: Mapping[str, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict)
     bookmark: Bookmark | None = None  # The loader's place, at or before this step.
     standing: Standing = dataclasses.field(default_factory=Standing)
     best: "Snapshot | None" = None

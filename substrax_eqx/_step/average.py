@@ -1,6 +1,7 @@
 """The moving average of the weights and the layer state."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,25 +37,30 @@ class MovingAverage:
 
     Each step scales the weight of all earlier ones by the decay. `TrainState.ema_weight` is the
     sum of the weights, which starts at 0, so the initial arrays have no share.
+
+    Of the state, only that of layers is averaged: a mean of environments or of replay buffers
+    would mean nothing.
     """
 
     statistics: Sequence[_Statistic]
+    of_layers: Sequence[int]  # Positions in `TrainState.layer_state`.
 
     @classmethod
     def of(cls, model: Skeleton, layer_state: Skeleton) -> "MovingAverage":
         def is_norm(node: object) -> bool:
             return isinstance(node, eqx.nn.BatchNorm)
 
-        positions = layer_state.fill(range(len(layer_state.holes)))
+        numbered = layer_state.fill(range(len(layer_state.holes)))
+        states = list(filter(is_layer_state, jax.tree.leaves(numbered, is_leaf=is_layer_state)))
         layers = jax.tree.leaves(model.fill(range(len(model.holes))), is_leaf=is_norm)
         statistics = {}
-        for layer in filter(is_norm, layers):
-            if layer.mode == "batch":
+        for layer, positions in itertools.product(filter(is_norm, layers), states):
+            if layer.mode == "batch" and holds(positions, layer.batch_counter):
                 counter = positions.get(layer.batch_counter)
                 mean, variance = positions.get(layer.batch_state_index)
                 statistics[mean] = _Statistic(mean, counter, layer.momentum, start=0.0)
                 statistics[variance] = _Statistic(variance, counter, layer.momentum, start=1.0)
-        return cls(tuple(statistics.values()))
+        return cls(tuple(statistics.values()), of_layers=jax.tree.leaves(states))
 
     def started(self, state: TrainState, weight: Float[Array, ""]) -> TrainState:
         """The state with an average that holds its present arrays, at this total weight."""
@@ -63,7 +69,7 @@ class MovingAverage:
             layer_state = self._converted(layer_state, to_stored=False)
         return state._replace(
             ema=_floats(state.params),
-            ema_layer_state=_floats(layer_state),
+            ema_layer_state=_floats(self._own(layer_state)),
             ema_weight=[weight],
         )
 
@@ -80,7 +86,7 @@ class MovingAverage:
             # An infinite entry, as in a mask, has no mean, so the average follows it.
             return jnp.where((before > 0) & jnp.isfinite(moved), moved, new)
 
-        layer_state = self._converted(state.layer_state, to_stored=False)
+        layer_state = self._own(self._converted(state.layer_state, to_stored=False))
         return state._replace(
             ema=list(map(mixed, state.ema, _floats(params))),
             ema_layer_state=list(map(mixed, state.ema_layer_state, _floats(layer_state))),
@@ -93,8 +99,14 @@ class MovingAverage:
 
     def layer_state(self, state: TrainState) -> list[Array]:
         """The layer state that goes with those parameters."""
-        averaged = _put_in(state.ema_layer_state, state.layer_state)
+        averaged = list(state.layer_state)
+        own = _put_in(state.ema_layer_state, self._own(state.layer_state))
+        for position, array in zip(self.of_layers, own, strict=True):
+            averaged[position] = array
         return _in_dtypes(self._converted(averaged, to_stored=True), state.layer_state)
+
+    def _own(self, layer_state: Sequence[Array]) -> list[Array]:
+        return [layer_state[i] for i in self.of_layers]
 
     def _converted(self, layer_state: Sequence[Array], *, to_stored: bool) -> list[Array]:
         convert = _stored_form if to_stored else _plain_form
@@ -103,6 +115,19 @@ class MovingAverage:
             value = widened(layer_state[position])
             converted[position] = convert(value, layer_state[counter], momentum, start)
         return converted
+
+
+def is_layer_state(node: object) -> bool:
+    return isinstance(node, eqx.nn.State)
+
+
+def holds(state: eqx.nn.State, index: eqx.nn.StateIndex) -> bool:
+    """Whether that layer's entry is in this state, of which an `sx.State` may have several."""
+    try:
+        state.get(index)
+    except KeyError:
+        return False
+    return True
 
 
 def _share_of_start(value: Array, counter: Array, momentum: float) -> Array:

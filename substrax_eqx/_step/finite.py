@@ -4,6 +4,7 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -46,11 +47,33 @@ def _joined(arrays: Sequence[Array]) -> list[Array]:
     return [*large, *(lax.concatenate(parts, 0) for parts in small.values())]
 
 
-def are_finite(gradients: Sequence[Array], norm: Float[Array, ""]) -> Bool[Array, ""]:
-    """Whether the gradients are, given their squared norm."""
-    return _if_in_doubt(
-        norm, lambda: (jnp.isfinite(gradient).all() for gradient in _joined(gradients))
+class Magnitude(NamedTuple):
+    """How large a gradient is."""
+
+    norm: Float[Array, ""]
+    is_finite: Bool[Array, ""]  # Whether every entry is.
+
+
+def magnitude(gradients: Sequence[Array], squared: Float[Array, ""]) -> Magnitude:
+    """That of the gradients, given their squared norm, which overflows on merely huge values."""
+    if not is_inexact(squared):  # It is that of no arrays.
+        return Magnitude(jnp.zeros(()), jnp.bool_(True))
+    is_small = jnp.isfinite(squared)
+    return lax.cond(
+        is_small,
+        lambda: Magnitude(jnp.sqrt(squared), is_small),
+        lambda: _magnitude_of_huge(_joined(gradients), squared),
     )
+
+
+def _magnitude_of_huge(gradients: Sequence[Array], squared: Float[Array, ""]) -> Magnitude:
+    peaks = [jnp.abs(gradient).max(initial=0) for gradient in gradients]
+    largest = functools.reduce(jnp.maximum, peaks)
+    # The squares then fit, and unlike `1 / largest` this factor cannot be rounded to zero.
+    factor = jnp.where(jnp.isfinite(largest), largest**-0.75, 1)
+    scaled = squared_norm([gradient * factor for gradient in gradients])
+    norm = jnp.sqrt(scaled) / factor
+    return Magnitude(norm.astype(squared.dtype), jnp.isfinite(scaled))
 
 
 def _if_in_doubt(norm: Array, tests: Callable[[], Iterable[Array]]) -> Bool[Array, ""]:

@@ -31,10 +31,14 @@ def fused_step(
     stepper = Stepper(shape, carry.state, context, schedules, Control(*control), read)
     end = run_block(stepper, carry)
     names = shape.rule.task.model.names
+    buffers = set(stepper.stages.buffers)
+    if shape.rule.trains_all_params:  # Those that `after_update` alone changes get none either.
+        buffers |= set(range(len(carry.state.params))) - set(shape.rule.trained)
+    assert end.table is not None
     records = Records(
         end.table,
         layout=stepper.layout,
-        is_weighted=stepper.proposal_types.weight is not None or shape.form.rows is not None,
-        buffers=tuple(names[i] for i in sorted(stepper.stages.buffers)),
+        is_weighted=stepper.is_weighted or shape.form.rows is not None,
+        buffers=tuple(names[i] for i in sorted(buffers)),
     )
     return end.carry, records

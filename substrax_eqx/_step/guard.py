@@ -43,13 +43,15 @@ class Position(NamedTuple):
 
     i: Int32[Array, ""]  # The next micro-batch of the block.
     carry: Carry
-    table: Table
+    table: Table | None  # `None` before the first micro-batch of an eager step.
 
 
 def run_block(stepper: Stepper, carry: Carry) -> Position:
     """Traced: all steps of the block, under the guard that suits the program."""
-    leaves = _Leaves.of(stepper, carry.state)
-    start = Position(jnp.int32(0), carry, stepper.layout.empty(stepper.shape.capacity))
+    leaves = Leaves.of(stepper, carry.state)
+    start = Position(jnp.int32(0), carry, stepper.empty_table())
+    if stepper.program is None:
+        return check_each_step(stepper, leaves, start)
     is_large = stepper.shape.rule.has_gradients and total_bytes(carry.state) > COPIED_BYTES
     # Under `vmap` a pass that fails for one run would be run again for all.
     must_run_once = stepper.shape.is_stacked or calls_host(equations(opened(stepper.program)))
@@ -59,7 +61,7 @@ def run_block(stepper: Stepper, carry: Carry) -> Position:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Leaves:
+class Leaves:
     """The positions among the state's leaves, by what a step does to them.
 
     Attributes:
@@ -75,21 +77,25 @@ class _Leaves:
     fleeting: list[int]
 
     @classmethod
-    def of(cls, stepper: Stepper, state: TrainState) -> "_Leaves":
+    def of(cls, stepper: Stepper, state: TrainState) -> "Leaves":
         arrays, structure = jax.tree.flatten(state)
         numbered = structure.unflatten(range(len(arrays)))
         shape = stepper.shape
         lineage = Lineage()
-        changes = [lineage.change(opened(stepper.program), i) for i in range(len(arrays))]
+        changes = [Change.OTHER] * len(arrays)
+        if stepper.program is not None:
+            changes = [lineage.change(opened(stepper.program), i) for i in range(len(arrays))]
 
         written_by_hook = {*numbered.layer_state}
-        if not shape.rule.has_gradients:
+        if stepper.has_after_update or not shape.rule.has_gradients:
             written_by_hook |= {*numbered.params, *numbered.optimizer}
+        # A journal does not outlast a micro-batch.
+        can_be_undone = [Change.NONE, Change.PARTIAL] if shape.accum == 1 else [Change.NONE]
         journaled = [
             i
             for i in sorted(written_by_hook)
             if changes[i] is Change.PARTIAL and total_bytes(arrays[i]) > JOURNALED_BYTES
-            if shape.accum == 1
+            if stepper.changes_by_hook[i] in can_be_undone
         ]
         scheduled = {numbered.optimizer[s.position] for s in shape.slots if s.in_optimizer}
         changed = scheduled | {i for i, change in enumerate(changes) if change is not Change.NONE}
@@ -121,21 +127,30 @@ def _with_leaves(state: TrainState, arrays: dict[int, Array]) -> TrainState:
     return structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
 
 
-def check_each_step(stepper: Stepper, leaves: _Leaves, start: Position) -> Position:
+def check_each_step(stepper: Stepper, leaves: Leaves, start: Position) -> Position:
     """Tries each update, and makes it only if all that it writes is finite."""
+    # A second run of `after_update` would print again, or need a buffer as it was before.
+    may_repeat = stepper.program is not None and not (
+        stepper.has_after_update
+        and (leaves.journaled or calls_host(equations(opened(stepper.program))))
+    )
 
     def one_step(position: Position) -> Position:
         before, streak, _ = position.carry
         attempt = stepper.attempt(position.carry, position.table, position.i, leaves.journaled)
-        trial = stepper.applied(attempt)
-        written = _picked(attempt.proposal.state, leaves.journaled)
+        if stepper.shape.is_eager and not attempt.is_complete:
+            carry = position.carry._replace(pending=attempt.pending)
+            return Position(attempt.end, carry, attempt.table)
+        trial, later = stepper.applied_with_journals(attempt, leaves.journaled)
+        journals = [*attempt.journals.items(), *later.items()]
+        written = _picked(trial, leaves.journaled)
         is_finite = attempt.is_finite & _stays_finite(trial, before, leaves.checked)
-        is_finite &= all_of(attempt.journals[i].is_finite(written[i]) for i in written)
+        is_finite &= all_of(journal.is_finite(written[i]) for i, journal in journals)
         is_due = attempt.is_complete & (streak < stepper.control.streak_limit)
         is_applied = is_due & is_finite
 
         old = _picked(before, leaves.replaced)
-        if total_bytes(old) > SELECTED_BYTES:
+        if may_repeat and total_bytes(old) > SELECTED_BYTES:
             # Computed again in a branch, the update can overwrite the old arrays. Of the trial,
             # only the verdict is kept.
             arrays = lax.cond(
@@ -145,8 +160,9 @@ def check_each_step(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
             arrays = jax.tree.map(
                 functools.partial(lax.select, is_applied), _picked(trial, old), old
             )
-        for i, array in written.items():
-            arrays[i] = attempt.journals[i].undone(array, unless=is_applied)
+        arrays |= written
+        for i, journal in reversed(journals):
+            arrays[i] = journal.undone(arrays[i], unless=is_applied)
         streak = jnp.where(is_applied, 0, streak + is_due.astype(jnp.int32))
         carry = Carry(_with_leaves(before, arrays), streak, attempt.pending)
         return Position(attempt.end, carry, stepper.with_outcome(attempt, streak, trial))
@@ -154,7 +170,7 @@ def check_each_step(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
     return lax.while_loop(lambda position: position.i < stepper.control.size, one_step, start)
 
 
-def check_each_pass(stepper: Stepper, leaves: _Leaves, start: Position) -> Position:
+def check_each_pass(stepper: Stepper, leaves: Leaves, start: Position) -> Position:
     """Runs passes of steps in place. A step is refused when it fails as a pass of its own."""
     control = stepper.control
 
@@ -194,7 +210,7 @@ def check_each_pass(stepper: Stepper, leaves: _Leaves, start: Position) -> Posit
         position = Position(
             i=jnp.where(is_fine | is_refused, last.i, first.i),
             carry=carry._replace(state=kept),
-            table=stepper.layout.with_outcome(last.table, last.i - 1, carry.streak, rates={}),
+            table=stepper.layout.with_outcome(last.table, last.i - 1, carry.streak, outcomes={}),
         )
         # A step that looked wrong is the last of its pass. Otherwise any of them may be at fault.
         after_failure = jnp.where(looks_fine, 1, jnp.maximum(steps - 1, 1))

@@ -1,6 +1,5 @@
 """The programs of evaluation and prediction: a hook over a block of batches, in inference mode."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,72 +9,33 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int32, PRNGKeyArray, PyTree
 
+from .._compile.debugging import is_eager
 from .._core.arrays import total_bytes
 from .._core.errors import SetupError
 from .._data.batches import Form, capacity_for, read_batch, row_of
 from .._experiment.hooks import call_hook, defines, keywords_of
-from .._experiment.metrics import BatchMean, Mean, Metric
 from .inputs import EVALUATION_KEYS, keys_from
 from .outputs import checked_loss
 from .state import Context, Weights
+from .statistics import Measurements, Statistics
 from .task import Task
 
 Call: TypeAlias = Callable[[str], Any]
 """Calls the hook of that name on the current batch."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Statistics:
-    """What evaluation measures on a batch.
-
-    Attributes:
-        values: The statistics of each metric.
-        kinds: Each metric's name, and the class that combines its statistics over batches.
-        unweighted: The means whose weight in this batch is unknown.
-    """
-
-    values: list[tuple[Array, ...]]
-    kinds: tuple[tuple[str, type[Metric]], ...] = dataclasses.field(metadata={"static": True})
-    unweighted: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-
-
 def statistics(task: Task, call: Call, rows: int | None) -> Statistics:
-    metrics: dict[str, Metric] = {}
-    by_rows = []
-
-    def add_mean(name: str, value: Any, weight: Any = None) -> None:
-        if weight is None:
-            weight = 1 if rows is None else rows
-            by_rows.append(name)
-        metrics[name] = BatchMean(value, weight)
-
+    measurements = Measurements(rows)
     if defines(task.experiment, "loss"):
         loss = checked_loss(call("loss"), "loss")
         for name, value in {"loss": loss.value, **loss.terms}.items():
-            add_mean(name, value, loss.weight)
+            measurements.add_mean(name, value, loss.weight)
+        measurements.add_all(loss.metrics, "loss")
     returned = call("metrics")
     if not isinstance(returned, Mapping):
         raise SetupError(f"metrics() must return a dict, not a {type(returned).__name__}.")
-    for name, value in returned.items():
-        if not isinstance(name, str) or name in metrics:
-            raise SetupError(
-                f"metrics() returned the key {name!r}, which is taken or not a string."
-            )
-        if isinstance(value, Metric):
-            metrics[name] = value
-        elif not eqx.is_array_like(value):
-            raise SetupError(
-                f"The metric {name!r} is a {type(value).__name__}. It must be an array, a scalar, "
-                "or sx.Mean, sx.Sum, sx.Max, sx.Min or sx.Concat."
-            )
-        elif jnp.ndim(value):
-            metrics[name] = Mean(value, jnp.size(value))
-        else:
-            add_mean(name, value)
-    kinds = tuple((name, type(metric)) for name, metric in metrics.items())
-    values = [metric.of_batch() for metric in metrics.values()]
-    return Statistics(values, kinds, tuple(by_rows) if rows is None else ())
+    measurements.add_all(returned, "metrics")
+    return measurements.statistics()
 
 
 def predictions(task: Task, call: Call, rows: int | None) -> PyTree:
@@ -165,6 +125,9 @@ def fused_inference(
 
         return jax.tree.map(put, recorded, results(*inputs(control.start + i)))
 
+    if is_eager():  # Finding the tables' types first would call the hooks on tracers.
+        rows = [results(*inputs(control.start + i)) for i in range(int(control.size))]  # pyright: ignore[reportArgumentType]
+        return jax.tree.map(lambda *arrays: jnp.stack(arrays), *rows)
     shapes = jax.eval_shape(results, *inputs(control.start))
     length = min(capacity, capacity_for(total_bytes(shapes)))
     empty = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)

@@ -13,6 +13,7 @@ from .state import Context, TrainState
 
 TRAINING_KEYS = 0
 EVALUATION_KEYS = 1
+AFTER_UPDATE_KEYS = 2
 
 
 class Carry(NamedTuple):

@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from .._compile.control_flow import called_program, loop_of, opened, type_of
 from .._compile.lineage import PARTIAL_WRITES, Lineage, Link
+from .._core.arrays import is_key
 from .finite import stays_finite
 
 
@@ -73,6 +74,18 @@ class Journal:
             return region.overwritten(array, values)
 
         return self._fold(visit, array, self._notes)
+
+
+def fenced(array: Array, *, after: Bool[Array, ""]) -> Array:
+    """The same array, into which nothing is written until `after` has been computed.
+
+    XLA copies the whole array unless each read is sure to end before the next write starts. This
+    write is out of bounds, and so is dropped, but XLA cannot know that and must wait for it.
+    """
+    if is_key(array):
+        return array
+    outside = [size + after.astype(jnp.int32) for size in array.shape]
+    return array.at[tuple(outside)].set(jnp.zeros((), array.dtype), mode="drop")
 
 
 def call_with_journals(

@@ -1,7 +1,7 @@
 """The step that the user writes, as `train_step`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import optax
 from jax.ad_checkpoint import checkpoint_name
@@ -24,6 +24,7 @@ class Manual(StepRule):
     """Calls `train_step`, which takes its own gradients and makes its own updates."""
 
     hook = "train_step"
+    takes_gradient = False
     trains_all_params = False
 
     def stages(self, state: TrainState, context: Context, micro_batch: MicroBatch) -> Stages:
@@ -33,10 +34,12 @@ class Manual(StepRule):
         zeros = ZeroAnalysis(propose.trace(state, context, micro_batch).jaxpr).names
         buffers = {i for i in range(len(state.params)) if _gradient_name(i) in zeros}
         if buffers:
-            propose = self.task.around_hooks(
-                functools.partial(self._propose, self.optimizers.sparing(buffers))
-            )
+            return self.stages_sparing(buffers)
         return Stages(propose, already_applied, buffers)
+
+    def stages_sparing(self, buffers: Collection[int]) -> Stages:
+        propose = functools.partial(self._propose, self.optimizers.sparing(buffers))
+        return Stages(self.task.around_hooks(propose), already_applied, buffers)
 
     def _naming_gradients(self, owner: Owner, optimizer: OptimizerDescription) -> Optimizer:
         return optimizer.wrapped(functools.partial(_naming, self.optimizers.places[owner]))
@@ -51,7 +54,8 @@ class Manual(StepRule):
                 "train_step() must return sx.Step(model, optimizers, loss), not a "
                 f"{type(step).__name__}."
             )
-        loss = checked_loss(Loss(step.loss, terms=step.terms, state=step.state), self.hook)
+        result = Loss(step.loss, terms=step.terms, metrics=step.metrics, state=step.state)
+        loss = checked_loss(result, self.hook)
         returned = "that train_step() returned"
         params = same_leaves(self.task.model, step.model, state.params, f"The model {returned}")
         stepped = same_leaves(optimizers, step.optimizers, state.optimizer, f"The dict {returned}")
@@ -63,7 +67,7 @@ class Manual(StepRule):
                 f"train_step() returned the {'optimizers' if has_moved else 'model'} that it was "
                 "given. Optimizer.update changes nothing in place: return both of its results."
             )
-        return self._proposal(loss, state._replace(params=params, optimizer=stepped))
+        return self._proposal(loss, state._replace(params=params, optimizer=stepped), micro_batch)
 
 
 def _naming(

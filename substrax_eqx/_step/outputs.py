@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from .._core.arrays import Skeleton
 from .._core.errors import SetupError
 from .._core.trees import is_none, widened
+from .._experiment.metrics import Concat
 from .._experiment.results import Loss
 from .task import Task
 
@@ -20,7 +21,8 @@ class CheckedLoss(NamedTuple):
     value: Float[Array, ""]
     weight: Float[Array, ""] | None
     terms: dict[str, Array]
-    state: eqx.nn.State | None
+    metrics: Mapping[object, object]
+    state: PyTree
 
 
 def checked_loss(result: Any, hook: str) -> CheckedLoss:
@@ -37,7 +39,26 @@ def checked_loss(result: Any, hook: str) -> CheckedLoss:
         raise SetupError(f"terms must be a dict of scalars, not a {type(loss.terms).__name__}.")
     weight = None if loss.weight is None else _scalar(loss.weight, "Loss.weight")
     terms = {f"loss/{k}": _scalar(v, f"The term {k!r}") for k, v in (loss.terms or {}).items()}
-    return CheckedLoss(value, weight, terms, loss.state)
+    metrics = _checked_metrics(loss.metrics, taken={"loss", *terms}, hook=hook)
+    return CheckedLoss(value, weight, terms, metrics, loss.state)
+
+
+def _checked_metrics(metrics: object, taken: set[str], hook: str) -> Mapping[object, object]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise SetupError(f"metrics must be a dict, not a {type(metrics).__name__}.")
+    for name, value in metrics.items():
+        if name in taken:
+            raise SetupError(f"{hook}() returned the metric {name!r}, whose name is taken.")
+        if isinstance(value, Concat):
+            raise SetupError(
+                f"{hook}() returned the metric {name!r} as sx.Concat, which would keep every "
+                "training batch. Return it from metrics(), or use sx.Mean or sx.Sum."
+            )
+        if any(map(np.iscomplexobj, jax.tree.leaves(value))):
+            raise SetupError(f"The metric {name!r} is complex. Take its abs, real or imag.")
+    return metrics
 
 
 def _scalar(value: Any, subject: str) -> Array:
@@ -54,10 +75,18 @@ def _scalar(value: Any, subject: str) -> Array:
 
 
 def new_layer_state(task: Task, state: Any, old: list[Array], hook: str) -> list[Array]:
+    """The arrays of the state that a hook returned. It may leave out that of an `sx.State`."""
     if not task.is_stateful:
+        if jax.tree.leaves(state):
+            raise SetupError(
+                f"{hook}() returned a state, but the model has none. Return "
+                "(model, sx.State(tree)) from build_model()."
+            )
         return []
-    if not isinstance(state, eqx.nn.State):
-        wrapper = "Loss(value" if hook == "loss" else "Step(model, optimizers, loss"
+    if state is None and not task.has_stateful_layers:
+        return old
+    if state is None:
+        wrapper = "Step(model, optimizers, loss" if hook == "train_step" else "Loss(value"
         raise SetupError(
             f"The model has layer state, so {hook}() must take `state` as a keyword and return the "
             f"new one: sx.{wrapper}, state=state)."
@@ -80,6 +109,7 @@ def same_leaves(skeleton: Skeleton, tree: PyTree, old: list[Array], subject: str
         if (before.shape, before.dtype) != (after.shape, after.dtype):
             raise SetupError(
                 f"{subject} changed {name} from {before.dtype}{list(before.shape)} to "
-                f"{after.dtype}{list(after.shape)}. Under vmap, give the state out_axes=None."
+                f"{after.dtype}{list(after.shape)}. Only values may change, so cast it back. "
+                "Under vmap, give the state out_axes=None."
             )
     return new

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from .._compile.debugging import is_eager
 from .._compile.program import Origin, Program
 from .._core.arrays import abstract, zeros_like_type
 from .._core.errors import SetupError, warn
@@ -21,7 +22,7 @@ from .inference import Control as InferenceControl
 from .inference import Purpose, fused_inference
 from .inputs import Carry, Control, Schedules
 from .optimizers import Optimizers
-from .records import Records
+from .records import UNTRACED, Records
 from .rule import StepRule
 from .state import Slot, TrainState, Weights
 from .stepper import StepShape
@@ -106,7 +107,7 @@ class TrainingPrograms(_Catalogue):
         scalar = self._replicated((), jnp.result_type(float))
         pending = None
         if accum > 1:
-            gradients = list(map(widened, types.params))
+            gradients = [widened(types.params[i]) for i in rule.trained]
             pending = Pending(gradients, loss=scalar, weight=scalar, layer_state=types.layer_state)
         self.carry_types = Carry(types, streak=self._replicated((), np.int32), pending=pending)
         tables = []
@@ -130,20 +131,30 @@ class TrainingPrograms(_Catalogue):
         return self._program(members, block.form, lambda: self._build(block, members))
 
     def records_of(self, block: Block) -> Records:
-        """What tracing the step on such a block finds out."""
-        return _records(self.for_block(block))
+        """What tracing the step on such a block finds out.
+
+        Under `jax.disable_jit` it is `UNTRACED` for a hook that needs concrete values.
+        """
+        program = self.for_block(block)
+        return UNTRACED if program.results is None else _records(program)
+
+    def shape_of(self, block: Block, is_stacked: bool = False) -> StepShape:
+        """All that is fixed in the step on such a block."""
+        return StepShape(self.rule, self.slots, self.accum, block.form, block.capacity, is_stacked)
 
     def for_blocks(self, blocks: Sequence[Block], members: int | None = None) -> list[Program]:
         """The compiled programs of whole steps, checked against each other."""
         programs = [self.for_block(block, members) for block in blocks]
+        if is_eager():
+            return programs
         layout = _records(next(iter(self._programs[members].values()))).layout
         position = 0
         for i, (block, program) in enumerate(zip(blocks, programs, strict=True)):
             records = _records(program)
             if records.layout != layout:
                 raise SetupError(
-                    f"The loss must have the same terms for every batch: {layout.losses}, then "
-                    f"{records.layout.losses}."
+                    f"The loss must have the same terms for every batch, and metrics of the same "
+                    f"kinds and shapes: {layout.names}, then {records.layout.names}."
                 )
             shares_a_step = position % self.accum and block.form != blocks[i - 1].form
             if shares_a_step and not (
@@ -156,10 +167,7 @@ class TrainingPrograms(_Catalogue):
 
     def _build(self, block: Block, members: int | None) -> Program:
         task = self._task
-        shape = StepShape(
-            self.rule, self.slots, self.accum, block.form, block.capacity, members is not None
-        )
-        function = _bound(fused_step, shape)
+        shape = self.shape_of(block, is_stacked=members is not None)
         own = [self.carry_types, task.context_types, self._schedule_types]
         shared = [list(block.resident), self._replicated((len(Control._fields),), np.int32)]
         # Each member of a stack has its own order of resident data, but all read one stream.
@@ -168,13 +176,30 @@ class TrainingPrograms(_Catalogue):
         else:
             shared.insert(0, list(block.tables))
         if members is not None:
-            function = jax.vmap(function, in_axes=(0,) * len(own) + (None,) * len(shared))
             own = jax.tree.map(lambda x: x.update(shape=(members, *x.shape)), own)
+        in_axes = (0,) * len(own) + (None,) * len(shared)
+
+        def function_of(shape: StepShape) -> Callable[..., tuple[Carry, Records]]:
+            if members is None:
+                return _bound(fused_step, shape)
+            return jax.vmap(_bound(fused_step, shape), in_axes)
+
+        def eager_form(results: tuple[Carry, Records] | None) -> Callable[..., PyTree]:
+            return function_of(shape.eager(UNTRACED if results is None else results[1]))
+
         state = self.carry_types.state
         ema = "on" if state.ema_weight else "off"
         origin = self._origin("the training step", block, state.params, accum=self.accum, ema=ema)
         options = task.numerics.compiler_options
-        return Program(function, (*own, *shared), task.placement, options, origin, carries=True)
+        return Program(
+            function_of(shape),
+            (*own, *shared),
+            task.placement,
+            options,
+            origin,
+            carries=True,
+            eager_form=eager_form,
+        )
 
 
 class InferencePrograms(_Catalogue):

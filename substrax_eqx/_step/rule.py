@@ -2,15 +2,17 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar, NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32, PRNGKeyArray, PyTree
 
 from .._experiment.hooks import call_hook, keywords_of
 from .optimizers import Optimizers
 from .outputs import CheckedLoss, checked_loss, new_layer_state
 from .state import Context, TrainState
+from .statistics import NO_STATISTICS, Measurements, Statistics
 from .task import Task
 
 
@@ -21,6 +23,7 @@ class MicroBatch(NamedTuple):
     key: PRNGKeyArray | None
     step: Int32[Array, ""]
     objective_changed: Bool[Array, ""]  # Since the step before, whose gradient is then of no use.
+    rows: ArrayLike = 1  # The weight of a mean over the batch that states none.
 
 
 class Proposal(NamedTuple):
@@ -31,6 +34,8 @@ class Proposal(NamedTuple):
     loss: Float[Array, ""]
     weight: Float[Array, ""] | None
     terms: dict[str, Array]
+    statistics: Statistics = NO_STATISTICS  # Of the loss's metrics.
+    gradient_norm: Float[Array, ""] | None = None  # Of one that `propose` has applied already.
 
 
 class Stages(NamedTuple):
@@ -68,14 +73,30 @@ class StepRule(abc.ABC):
     """The hook that a step calls."""
     has_gradients: ClassVar[bool] = False
     """Whether `propose` leaves the update to `apply`, so that gradients can be accumulated."""
+    takes_gradient: ClassVar[bool] = True
+    """Whether the trainer sees the gradient, and so can record its norm."""
     trains_all_params: ClassVar[bool] = True
-    """False where `TrainState.params` also holds what the step merely may change."""
+    """False where `TrainState.params` also holds what the hook merely may change."""
     reuses_gradients: ClassVar[bool] = False
     """Whether a step reads `MicroBatch.objective_changed`."""
 
     @abc.abstractmethod
     def stages(self, state: TrainState, context: Context, micro_batch: MicroBatch) -> Stages:
         """Traces the hook on inputs of these types, and returns the step for them."""
+
+    @abc.abstractmethod
+    def stages_sparing(self, buffers: Collection[int]) -> Stages:
+        """The step with these as its buffers. It traces nothing."""
+
+    @functools.cached_property
+    def trained(self) -> Sequence[int]:
+        """The places in `TrainState.params` of what is trained. `after_update` changes the rest."""
+        return sorted({i for places in self.optimizers.places.values() for i in places.values()})
+
+    def with_trained(self, state: TrainState, trained: Sequence[Array]) -> list[Array]:
+        """The state's parameters, with these arrays in the places of the trained ones."""
+        given = dict(zip(self.trained, trained, strict=True))
+        return [given.get(i, array) for i, array in enumerate(state.params)]
 
     @property
     def keywords(self) -> set[str]:
@@ -85,6 +106,8 @@ class StepRule(abc.ABC):
     def _call_hook(
         self, state: TrainState, context: Context, micro_batch: MicroBatch, *leading: PyTree
     ) -> object:
+        if self.task.has_stateful_layers and "state" not in self.keywords:
+            new_layer_state(self.task, None, [], self.hook)  # Raises, before the hook fails worse.
         return call_hook(
             self.task.fields.traced(context.device),
             self.hook,
@@ -97,16 +120,17 @@ class StepRule(abc.ABC):
         )
 
     def _loss(
-        self, params: list[Array], state: TrainState, context: Context, micro_batch: MicroBatch
+        self, trained: list[Array], state: TrainState, context: Context, micro_batch: MicroBatch
     ) -> tuple[Float[Array, ""], Proposal]:
-        """The loss at these parameters, in the form that `jax.grad(has_aux=True)` takes."""
-        if self.task.is_stateful and "state" not in self.keywords:
-            new_layer_state(self.task, None, [], self.hook)  # Raises, before the hook fails worse.
+        """The loss at these trained leaves, in the form that `jax.grad(has_aux=True)` takes."""
+        params = self.with_trained(state, trained)
         model = self.task.for_hooks(self.task.model.fill([*params, *context.frozen]))
         loss = checked_loss(self._call_hook(state, context, micro_batch, model), self.hook)
-        return loss.value, self._proposal(loss, state)
+        return loss.value, self._proposal(loss, state, micro_batch)
 
-    def _proposal(self, loss: CheckedLoss, state: TrainState) -> Proposal:
+    def _proposal(self, loss: CheckedLoss, state: TrainState, micro_batch: MicroBatch) -> Proposal:
         layer_state = new_layer_state(self.task, loss.state, state.layer_state, self.hook)
         state = state._replace(layer_state=layer_state)
-        return Proposal(state, [], loss.value, loss.weight, loss.terms)
+        measurements = Measurements(micro_batch.rows)
+        measurements.add_all(loss.metrics, self.hook)
+        return Proposal(state, [], loss.value, loss.weight, loss.terms, measurements.statistics())

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
+from .._compile.debugging import as_hook, is_eager
 from .._compile.freshness import afresh
 from .._compile.rewrites import for_cpu, in_bfloat16, rewritten
 from .._core.arrays import Skeleton, abstract, is_array_or_type
@@ -17,7 +17,7 @@ from .._core.placement import Placement
 from .._core.trees import leaves_of, widened
 from .._experiment.device_fields import DeviceFields
 from .._experiment.experiment import Experiment
-from .average import MovingAverage
+from .average import MovingAverage, is_layer_state
 from .state import Context, TrainState
 
 
@@ -43,7 +43,8 @@ class Task:
     Attributes:
         fields: The experiment.
         model: Its holes are `TrainState.params`, then `Context.frozen`.
-        layer_state: Its holes are `TrainState.layer_state`.
+        layer_state: An `eqx.nn.State`, or the tree of an `sx.State`. Its holes are
+            `TrainState.layer_state`.
         context_types: The types of the `Context` that programs take.
         placement: Where the arrays live.
         numerics: How the hooks are turned into a program.
@@ -61,7 +62,7 @@ class Task:
         cls,
         experiment: Experiment,
         model: PyTree,
-        layer_state: eqx.nn.State | None,
+        layer_state: PyTree,
         *,
         changing: Sequence[int],
         key: PRNGKeyArray,
@@ -74,7 +75,7 @@ class Task:
         """
         arrays = {i for i, leaf in enumerate(leaves_of(model)) if is_array_or_type(leaf)}
         skeleton, leaves = Skeleton.of(model, [*changing, *sorted(arrays - set(changing))])
-        state_skeleton, state_leaves = Skeleton.of(layer_state)
+        state_skeleton, state_leaves = split_arrays(layer_state)
         fields, device = DeviceFields.of(experiment)
         context = Context(
             frozen=leaves[len(changing) :],
@@ -94,6 +95,12 @@ class Task:
     @property
     def is_stateful(self) -> bool:
         return bool(self.layer_state.holes)
+
+    @functools.cached_property
+    def has_stateful_layers(self) -> bool:
+        """Whether the state holds an `eqx.nn.State`, which the loss must then hand on."""
+        numbered = self.layer_state.fill(range(len(self.layer_state.holes)))
+        return any(map(is_layer_state, jax.tree.leaves(numbered, is_leaf=is_layer_state)))
 
     @functools.cached_property
     def average(self) -> MovingAverage:
@@ -120,8 +127,16 @@ class Task:
 
         A `portable` one is not tuned to this machine.
         """
+        if is_eager():
+            return jax.jit(as_hook(function))
         if self.numerics.autocasts:
             function = rewritten(function, in_bfloat16)
         if self.placement.platform == "cpu" and self.numerics.cpu_rewrites and not portable:
             function = rewritten(function, for_cpu)
         return jax.jit(afresh(function))
+
+
+def split_arrays(tree: PyTree) -> tuple[Skeleton, list[Any]]:
+    """The skeleton of a tree, and its arrays or the types that stand for them."""
+    holes = [i for i, leaf in enumerate(leaves_of(tree)) if is_array_or_type(leaf)]
+    return Skeleton.of(tree, holes)

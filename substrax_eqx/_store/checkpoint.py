@@ -166,6 +166,7 @@ class Checkpoint:
             **{name: self.record[name] for name in COUNTERS},
             history=self.history,
             device_values=device_values,
+            tally=tagged_json.decoded(self.record["tally"]),
             bookmark=bookmark,
             standing=self.standing,
             timing=Timing(**self.record.get("timing", {})),

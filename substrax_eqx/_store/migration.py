@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from . import tagged_json
+
 UNKNOWN = "unknown"
 """In `choices`, stands for a value that cannot be compared with today's."""
 
@@ -16,4 +18,5 @@ def migrated(record: Mapping[str, Any]) -> dict[str, Any]:
     for name, text in choices.items():
         if " #" in text and not name.startswith("Device "):  # A checksum of Python's bytecode.
             choices[name] = UNKNOWN
-    return {**record, "callbacks_owed": 0, "standing": standing, "choices": choices}
+    added = {"callbacks_owed": 0, "tally": tagged_json.encoded({})}
+    return {**record, **added, "standing": standing, "choices": choices}

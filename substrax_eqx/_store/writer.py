@@ -61,6 +61,7 @@ class CheckpointWriter:
             **{name: getattr(progress, name) for name in COUNTERS},
             "standing": dataclasses.asdict(progress.standing),
             "timing": dict(progress.timing),
+            "tally": tagged_json.encoded(dict(progress.tally)),
             "run_id": description.run_id,
             "total_steps": description.total_steps,
             "monitor": description.monitor,

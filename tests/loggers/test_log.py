@@ -40,12 +40,15 @@ def test_a_logger_gets_every_nth_step_each_validation_and_the_last_step():
     assert not logger.calls
     run = start.train(until=3).train()
     history = run.history
-    rate = history["learning_rate"][0]
+
+    def of_step(step):
+        return {name: history[name][step - 1] for name in ("loss", "grad_norm", "learning_rate")}
+
     assert logger.rows == {
-        3: {"loss": history["loss"][2], "learning_rate": rate},
+        3: of_step(3),
         4: {"val/loss": history["val/loss"][0]},
-        6: {"loss": history["loss"][5], "learning_rate": rate},
-        8: {"loss": history["loss"][7], "learning_rate": rate, "val/loss": history["val/loss"][1]},
+        6: of_step(6),
+        8: of_step(8) | {"val/loss": history["val/loss"][1]},
     }
     assert logger.calls[:5] == ["start", "log", "flush", "close", "start"]
     assert (logger.info.step, logger.info.report) == (3, sx.binding_report(run))

@@ -21,7 +21,7 @@ def start():
 def test_names_values_and_steps(start):
     run = start.train()
     history = run.history
-    assert set(history) == {"loss", "learning_rate", "device/scale", "val/loss"}
+    assert set(history) == {"loss", "grad_norm", "learning_rate", "device/scale", "val/loss"}
     assert all(type(values) is np.ndarray for values in history.values())
     assert history.steps("loss").tolist() == history["device/scale"].tolist() == [*range(1, 9)]
     assert history.steps("val/loss").tolist() == [3, 6, 8]

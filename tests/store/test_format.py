@@ -35,6 +35,7 @@ def test_format_1_resumes(tmp_path):
 
     def arrays(run):
         trained = {name: run.history[name] for name in run.history if name != "val/loss"}
+        trained["grad_norm"] = trained["grad_norm"][-5:]  # The stored steps have none.
         return jax.tree.leaves((run.model, run.state, run.optimizer, trained))
 
     # The first five steps may have been rounded by another compiler.

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
+from ..._compile.debugging import checks_values, is_eager
 from ..._core.arrays import total_bytes
 from ..._loop.driver import Driver
 from ..._loop.engine import Engine
@@ -17,6 +18,7 @@ from ..._loop.observers.limits import StepLimit
 from ..._loop.observers.logging import Logging
 from ..._loop.observers.ranking import Patience, Ranking
 from ..._loop.observers.saving import Saving
+from ..._loop.observers.tallying import Tallying, check_monitored
 from ..._loop.observers.time_limit import TimeLimit
 from ..._loop.observers.timekeeping import Timekeeping
 from ..._loop.observers.validating import Validating
@@ -28,6 +30,7 @@ from ..._progress.snapshot import Progress, Snapshot
 from ..._progress.timing import Stopwatch
 from ..._schedules.scheduler import Scheduler
 from ..._step.inputs import Carry
+from ..._step.records import UNTRACED
 from ..._step.state import Context
 from ..._store.directory import RunDirectory
 from ..._store.saver import Saver
@@ -71,6 +74,8 @@ class Session:
 
 def streak_limit(plan: Plan) -> int:
     """The number of refused steps in a row at which a run has diverged."""
+    if checks_values():  # `jax.debug_nans` stops at the first.
+        return 1
     return SKIP_LIMIT if plan.settings["on_nonfinite"] == "skip" else 1
 
 
@@ -100,7 +105,7 @@ def driver_for(plan: Plan, engine: Engine, trainee: Trainee, session: Session) -
         accum=plan.horizon.accum,
         interval=trainee.next_step(0),
         most_steps=plan.schedules.rows,
-        fixed_steps=plan.settings["steps_per_call"],
+        fixed_steps=1 if is_eager() else plan.settings["steps_per_call"],
     )
     return Driver(engine, trainee, pace, plan.placement.cluster, session.signals, session.stopwatch)
 
@@ -129,8 +134,17 @@ def trainee_for(
         stopwatch=session.stopwatch,
         steady_from=_steady_from(plan),
     )
-    observers = _observers(plan, start, session, callback_argument)
-    return SingleRun(run, stager, observers, streak_limit(plan))
+    tallying = _tallying(plan)
+    observers = [tallying, *_observers(plan, start, session, callback_argument)]
+    return SingleRun(run, stager, observers, tallying, streak_limit(plan))
+
+
+def _tallying(plan: Plan) -> Tallying:
+    """It does nothing unless the loss has metrics, or `monitor` names a `train/` series."""
+    records = plan.training.records_of(plan.data.source.first)
+    if records is not UNTRACED:
+        check_monitored(plan.monitor.series, records.layout.names)
+    return Tallying(plan.horizon, plan.settings["val_every"], plan.monitor.series)
 
 
 def _observers(

@@ -13,9 +13,10 @@ from ..._compile.freshness import current_code
 from ..._core.arrays import abstract, is_array_or_type, private_copy
 from ..._core.errors import SetupError
 from ..._core.placement import Placement, copy_on_device
-from ..._core.trees import strongly_typed
+from ..._core.trees import dotted, plain_path, strongly_typed
 from ..._experiment.experiment import Experiment
 from ..._experiment.hooks import require
+from ..._experiment.results import State
 from ..._experiment.settings import Settings
 from ...optim import PARAMETERS
 from .ties import Tie, ties_in
@@ -27,13 +28,13 @@ class BuiltModel:
 
     Attributes:
         model: The user's pytree.
-        layer_state: `None` unless it has stateful layers.
+        layer_state: Its `eqx.nn.State`, the tree of its `sx.State`, or `None`.
         placement: Where the run's arrays live.
         ties: The arrays that it held at several paths.
     """
 
     model: PyTree
-    layer_state: eqx.nn.State | None
+    layer_state: PyTree
     placement: Placement
     ties: Sequence[Tie] = ()
 
@@ -83,9 +84,7 @@ def model_types(experiment: Experiment, settings: Settings) -> BuiltModel:
     )
 
 
-def _model_and_state(
-    experiment: Experiment, settings: Settings
-) -> tuple[PyTree, eqx.nn.State | None]:
+def _model_and_state(experiment: Experiment, settings: Settings) -> tuple[PyTree, PyTree]:
     built = settings["model"]
     if built is None:
         require(experiment, "build_model", "unless model= is passed")
@@ -94,15 +93,18 @@ def _model_and_state(
     model = built
     state = None
     is_pair = type(built) in (tuple, list) and len(built) == 2
-    if is_pair and isinstance(built[1], eqx.nn.State | None):
+    if is_pair and isinstance(built[1], State | eqx.nn.State | None):
         model, state = built
-    state = _layer_state(model, state)
+    if any(isinstance(leaf, State) for leaf in jax.tree.leaves(model)):
+        raise SetupError("sx.State must be the second of two results: (model, sx.State(tree)).")
     if not PARAMETERS.select(model):
         raise SetupError(
             f"The model, a {type(model).__name__}, holds no floating-point array to train. "
             "It must be a pytree, such as an eqx.Module."
         )
-    return model, state
+    if isinstance(state, State):
+        return model, _tree_of(state, model)
+    return model, _layer_state(model, state)
 
 
 def _placed(tree: PyTree, put: Callable[[Array | np.ndarray], Array]) -> PyTree:
@@ -123,13 +125,37 @@ def _placed(tree: PyTree, put: Callable[[Array | np.ndarray], Array]) -> PyTree:
     return jax.tree.map(place, tree)
 
 
+def _contains(tree: PyTree, kind: type) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def _tree_of(state: State, model: PyTree) -> PyTree:
+    """The bare tree, with arrays for its Python numbers. Those of a Module are its structure."""
+
+    def converted(path: jax.tree_util.KeyPath, leaf: object) -> object:
+        if is_array_or_type(leaf) or isinstance(leaf, eqx.Module):
+            return leaf
+        if isinstance(leaf, int | float | complex):
+            return np.asarray(leaf)
+        raise SetupError(
+            f"sx.State holds a {type(leaf).__name__} at {dotted(('state', *plain_path(path)))}. "
+            "It takes a pytree of arrays, numbers and Modules."
+        )
+
+    if _contains(model, eqx.nn.StateIndex) and not _contains(state.tree, eqx.nn.State):
+        raise SetupError(
+            "The model has stateful layers, but their state is missing. Put the eqx.nn.State from "
+            "eqx.nn.make_with_state into the tree of sx.State."
+        )
+    return jax.tree.map_with_path(
+        converted, state.tree, is_leaf=lambda x: isinstance(x, eqx.Module)
+    )
+
+
 def _layer_state(model: PyTree, state: eqx.nn.State | None) -> eqx.nn.State | None:
     """`None` unless the model has stateful layers."""
-
-    def is_index(node: object) -> bool:
-        return isinstance(node, eqx.nn.StateIndex)
-
-    if not any(map(is_index, jax.tree.leaves(model, is_leaf=is_index))):
+    if not _contains(model, eqx.nn.StateIndex):
         return state if jax.tree.leaves(state) else None
     if state is not None:
         return state

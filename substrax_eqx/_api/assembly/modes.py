@@ -19,7 +19,9 @@ from ..._schedules.fixed import with_fixed_fields
 from ..._schedules.keys import Key
 from ..._schedules.resolver import Resolver
 from ..._schedules.sites import sites_of
+from ..._step.after_update import leaves_changed
 from ..._step.automatic import Automatic
+from ..._step.custom_gradient import CustomGradient
 from ..._step.line_search import LineSearch
 from ..._step.manual import Manual
 from ..._step.optimizers import Owner, describe, named_optimizers
@@ -33,6 +35,7 @@ from ...optim import (
     with_strong_state_types,
 )
 from ...optim._description import OptimizerDescription
+from .model import BuiltModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Mode:
     """The kind of step, with its optimizers.
 
     Attributes:
+        experiment: Whose hooks decided it.
         rule: The kind.
         optimizers: An `Optimizer`, or in manual mode a dict of them.
         changing: The positions of the model's leaves that a step changes.
@@ -47,10 +51,25 @@ class Mode:
             place among those.
     """
 
+    experiment: Experiment
     rule: type[StepRule]
     optimizers: PyTree
     changing: Sequence[int]
     places: Mapping[Owner, Mapping[int, int]]
+
+    def with_after_update(self, built: BuiltModel) -> "Mode":
+        """With the frozen leaves that `after_update` changes among those that a step changes."""
+        if not defines(self.experiment, "after_update"):
+            return self
+        with built.placement.tracing():
+            steered = leaves_changed(self.experiment, built.model, built.layer_state)
+        changing = sorted({*self.changing, *steered})
+        place_of = {position: place for place, position in enumerate(changing)}
+        places = {
+            owner: {i: place_of[self.changing[place]] for i, place in own.items()}
+            for owner, own in self.places.items()
+        }
+        return dataclasses.replace(self, changing=changing, places=places)
 
 
 def choose_mode(
@@ -76,22 +95,26 @@ def _automatic(experiment: Experiment, settings: Settings, model: PyTree) -> Mod
             "optimizers() belongs to manual mode: define train_step() too, or rename it to "
             "optimizer() and return one config."
         )
-    require(experiment, "loss", "to be trained")
+    gives_gradient = defines(experiment, "loss_and_gradient")
+    if not gives_gradient:
+        require(experiment, "loss", "to be trained")
     optimizer = _one_optimizer(experiment, settings, model)
     description = OptimizerDescription(optimizer)
     places = {(): {i: place for place, i in enumerate(description.trained)}}
     if not description.has_line_search:
-        return Mode(Automatic, optimizer, description.trained, places)
+        rule = CustomGradient if gives_gradient else Automatic
+        return Mode(experiment, rule, optimizer, description.trained, places)
 
     conflicts = {
         "accum > 1": settings["accum"] > 1,
         "precision": settings["precision"] == "bfloat16",
+        "loss_and_gradient()": gives_gradient,
     }
     _refuse("A line search", conflicts)
     trained = jax.tree.leaves(optimizer.partition(model)[0])
     if len(dtypes := {str(jnp.finfo(leaf.dtype).dtype) for leaf in trained}) > 1:
         raise SetupError(f"A line search needs parameters of one dtype, not {sorted(dtypes)}.")
-    return Mode(LineSearch, optimizer, description.trained, places)
+    return Mode(experiment, LineSearch, optimizer, description.trained, places)
 
 
 def _one_optimizer(experiment: Experiment, settings: Settings, model: PyTree) -> Optimizer:
@@ -125,6 +148,7 @@ def _manual(experiment: Experiment, settings: Settings, model: PyTree) -> Mode:
         "accum > 1": settings["accum"] > 1,
         "optimizer=": settings["optimizer"] is not None,
         "param_groups": bool(experiment.param_groups()),
+        "loss_and_gradient()": defines(experiment, "loss_and_gradient"),
     }
     _refuse("Manual mode, in which train_step() owns the whole step,", conflicts)
     require(experiment, "optimizers", "for train_step()")
@@ -145,7 +169,7 @@ def _manual(experiment: Experiment, settings: Settings, model: PyTree) -> Mode:
                 "is unknown which of the model's they stand for. In optimizers(), build it on the "
                 "model or a part of it, not on a copy."
             )
-    return Mode(Manual, optimizers, changing, places)
+    return Mode(experiment, Manual, optimizers, changing, places)
 
 
 def _check_entry(owner: Owner, optimizer: object) -> None:

@@ -23,10 +23,10 @@ def placed_mode(build: Callable[[PyTree], Mode], built: BuiltModel) -> Mode:
     For a model of mere types they are types too, except the injected numbers.
     """
     if built.is_abstract:
-        return _without_allocating(build, built)
+        return _without_allocating(build, built).with_after_update(built)
     mode = build(built.model)
     optimizers = jax.tree.map(built.placement.put_parameter, _as_arrays(mode.optimizers))
-    return dataclasses.replace(mode, optimizers=optimizers)
+    return dataclasses.replace(mode, optimizers=optimizers).with_after_update(built)
 
 
 def _as_arrays(optimizers: PyTree) -> PyTree:

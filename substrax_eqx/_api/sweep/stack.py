@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
+from ..._compile.debugging import checking_hooks_alone
 from ..._data.sources import BatchSource, Taken
 from ..._loop.engine import Engine
-from ..._loop.rounds import Landed, Round
+from ..._loop.rounds import Landed, Round, StepBatch
 from ..._loop.trainee import SingleRun
 from ..._progress.snapshot import Snapshot, StopReason
 from ..._step.state import TrainState
@@ -93,6 +95,18 @@ class _StackedRound(Round):
         if not self.blocks[block].resident:  # All members read one stream.
             return super().tables(block)
         return _stacked([part.tables(block) for part in self.inputs], len(self.inputs))
+
+    def batches_of(self, steps_before: int) -> list[StepBatch]:
+        """Where members have batches of their own, the arrays have a leading axis of members."""
+        if not self.blocks[0].resident:
+            return super().batches_of(steps_before)
+        of_members = [part.batches_of(steps_before) for part in self.parts.values()]
+        stacked = []
+        with checking_hooks_alone():
+            for batches in zip(*of_members, strict=True):
+                arrays = jax.tree.map(lambda *x: jnp.stack(x), *(one.arrays for one in batches))
+                stacked.append(StepBatch(batches[0].block, arrays))
+        return stacked
 
     def shortened(self, steps: int) -> Self:
         if steps == self.steps:
