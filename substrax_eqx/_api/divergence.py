@@ -1,7 +1,6 @@
 """Why a step was refused. It is found by running that step again, so the loop pays nothing."""
 
 import enum
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,9 +9,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from .._compile.debugging import checking_hooks_alone, checks_values, is_eager
+from .._compile.debugging import checks_values
+from .._compile.program import Program
 from .._core.trees import dotted, plain_path
 from .._data.batches import Form
 from .._loop.observer import NEVER
@@ -21,7 +21,7 @@ from .._loop.step_errors import on_host, per_step
 from .._loop.trainee import Refusal
 from .._progress.snapshot import Snapshot
 from .._step.average import holds, is_layer_state
-from .._step.examination import Faults, examine
+from .._step.examination import Faults
 from .._step.finite import is_inexact
 from .._step.inputs import TRAINING_KEYS, Control, keys_from
 from .._step.state import TrainState
@@ -100,7 +100,7 @@ def diagnose(plan: Plan, last_good: Snapshot, refusal: Refusal) -> Diagnosis:
     attributes = {"step": replay.step, "batch": per_step(replay.on_host), "key": replay.keys()}
     if checks_values():
         try:
-            with checking_hooks_alone(), jax.disable_jit():
+            with jax.disable_jit():
                 replay.faults()
         except FloatingPointError as error:
             vars(error).update(attributes)
@@ -138,14 +138,9 @@ class _Replay:
         training = self._plan.training
         round_ = self._refusal.round
         carry = training.carry(self._state, streak=0)
-        functions: dict[Form, Callable[..., PyTree]] = {}
+        programs: dict[Form, Program] = {}
         found = []
         for i, (block, batch) in enumerate(self._batches):
-            if block.form not in functions:
-                shape = training.shape_of(block)
-                if is_eager():
-                    shape = shape.eager(training.records_of(block))
-                functions[block.form] = jax.jit(functools.partial(examine, shape))
             control = Control(
                 position=self._position + i,
                 size=1,
@@ -153,10 +148,11 @@ class _Replay:
                 streak_limit=1,
                 reuse_from=NEVER,
             )
-            inputs = (self._context, round_.schedules, np.array(control, np.int32), batch)
-            with self._plan.placement.tracing():
-                pending, faults = functions[block.form](carry, *inputs)
-            carry = carry._replace(pending=pending)
+            inputs = (carry, self._context, round_.schedules, np.array(control, np.int32), batch)
+            if block.form not in programs:
+                programs[block.form] = training.examination_of(block, inputs)
+            pending, faults = programs[block.form](*inputs)
+            carry = carry._replace(pending=jax.tree.map(_placed_like, pending, carry.pending))
             found.append(faults)
         return found
 
@@ -211,6 +207,10 @@ class _Replay:
         names = [*task.model.names, *_state_names(task), *task.fields.skeleton.names]
         weights = [*self._state.params, *self._context.frozen, *self._state.layer_state]
         return _holding(jnp.isnan, names, [*weights, *self._context.device])
+
+
+def _placed_like(array: Array, like: Array) -> Array:
+    return jax.device_put(array, like.sharding) if like.committed else array
 
 
 def _is_not_finite(array: Array) -> Array:

@@ -52,6 +52,7 @@ class Origin(NamedTuple):
 
     kind: str
     facts: Mapping[str, str]
+    is_announced: bool = True  # Whether the listeners hear of its compile.
 
     def explained(self, before: "Origin | None") -> str:
         """Why this program differs from the one of its kind that came before."""
@@ -225,8 +226,9 @@ class Program:
         _latest_origins[kind] = self._origin
         executable = _executables.find(self.key)
         if executable is None:
-            for listener in compile_listeners:
-                listener(self._origin.explained(before))
+            if self._origin.is_announced:
+                for listener in compile_listeners:
+                    listener(self._origin.explained(before))
             executable = Executable(self._compile(), kind, self._size)
         if self._is_shared:
             _executables.keep(self.key, executable)

@@ -15,7 +15,7 @@ from .._step.inputs import Carry, Control
 from .._step.records import Records
 from .._step.state import Context, TrainState
 from .rounds import Landed, Round
-from .step_errors import on_host, per_step, unwrap
+from .step_errors import on_host, per_step, unwrapped
 
 _WAITED_FOR_ENTRIES = 1 << 20  # The copy of a larger array ends before the next one starts.
 
@@ -183,9 +183,8 @@ class Engine:
 
     def _before_error(self, flight: _Flight) -> _Position:
         """Finds the step that raised by bisection, with shorter calls from the same state."""
-        error = flight.errors[0]
+        error = unwrapped(flight.errors[0])
         start = _Position(self.step, self._now.carry)
-        unwrap(error)
         if is_eager() and flight.round.steps == 1:  # Nothing is printed twice.
             return start._replace(error=self._located(error, flight.round, steps_before=0))
         if not self._placement.cluster.is_alone:  # The others would take no part in these calls.
@@ -200,8 +199,7 @@ class Engine:
                 good = self._finished(shorter)
                 passing_steps = middle
             except Exception as earlier:
-                unwrap(earlier)
-                error = earlier
+                error = unwrapped(earlier)
                 failing_steps = middle
         if failing_steps > flight.round.steps:  # It did not recur, so any step may have raised it.
             return start._replace(error=error)

@@ -14,21 +14,23 @@ from .._core.arrays import is_key
 T = TypeVar("T")
 
 # JAX puts the whole traceback of a failed callback into its message. The exception is at its end.
-_RAISED = re.compile(r".*Traceback \(most recent call last\):\n(?:[ \t][^\n]*\n)+(.*)", re.DOTALL)
+_RAISED = re.compile(
+    r".*callback.*Traceback \(most recent call last\):\n(?:[ \t][^\n]*\n)+(.*)", re.DOTALL
+)
 # What `eqx.error_if` puts around a message.
 _EQUINOX = re.compile(r"[\w.]*EquinoxRuntimeError: (.*?)(?:\n+-{10,}\n.*)?", re.DOTALL)
 
 
-def unwrap(error: Exception) -> None:
-    """Cuts the message of JAX's error down to that which the user's code raised."""
+def unwrapped(error: Exception) -> Exception:
+    """JAX's error for a failed callback, with only the message that the user's code raised."""
     raised = _RAISED.fullmatch(str(error))
-    if not isinstance(error, jax.errors.JaxRuntimeError) or raised is None:
-        return
+    if raised is None:
+        return error
     if from_equinox := _EQUINOX.fullmatch(raised[1]):
-        error.args = (from_equinox[1].strip(),)
-    else:
-        error.__cause__ = type(error)(*error.args)  # It shows the callback's own lines.
-        error.args = (raised[1].strip(),)
+        return jax.errors.JaxRuntimeError(from_equinox[1].strip())
+    plain = jax.errors.JaxRuntimeError(raised[1].strip())
+    plain.__cause__ = error  # It shows the callback's own lines.
+    return plain
 
 
 def per_step(of_each_batch: Sequence[T]) -> T | list[T]:

@@ -17,6 +17,7 @@ from .._core.trees import widened
 from .._data.batches import Block, Form
 from .._experiment.describe import graph_constants
 from .accumulation import Pending
+from .examination import examine
 from .fused import fused_step
 from .inference import Control as InferenceControl
 from .inference import Purpose, fused_inference
@@ -141,6 +142,19 @@ class TrainingPrograms(_Catalogue):
     def shape_of(self, block: Block, is_stacked: bool = False) -> StepShape:
         """All that is fixed in the step on such a block."""
         return StepShape(self.rule, self.slots, self.accum, block.form, block.capacity, is_stacked)
+
+    def examination_of(self, block: Block, arguments: tuple[PyTree, ...]) -> Program:
+        """`examine`, for such arguments and the batches of such a block."""
+        shape = self.shape_of(block)
+        records = self.records_of(block)
+        return Program(
+            _bound(examine, shape),
+            arguments,
+            self._task.placement,
+            self._task.numerics.compiler_options,
+            Origin("the examination of a refused step", facts={}, is_announced=False),
+            eager_form=lambda results: _bound(examine, shape.eager(records)),
+        )
 
     def for_blocks(self, blocks: Sequence[Block], members: int | None = None) -> list[Program]:
         """The compiled programs of whole steps, checked against each other."""
