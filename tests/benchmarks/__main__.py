@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-ALL = ("compare", "interfaces", "startup", "adapter", "durability", "pinn", "replay")
+ALL = ("compare", "interfaces", "startup", "adapter", "durability", "pinn", "replay", "steering")
 
 for name in sys.argv[1:] or ALL:
     print(f"# {name}\n", flush=True)
