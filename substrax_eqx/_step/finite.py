@@ -37,6 +37,11 @@ def all_stay_finite(new: Sequence[Array], old: Sequence[Array]) -> Bool[Array, "
     return _if_in_doubt(norm, lambda: map(stays_finite, joined, _joined(old)))
 
 
+def are_surely_finite(arrays: Sequence[Array]) -> Bool[Array, ""]:
+    """The cheapest test. It also fails on values that are merely huge."""
+    return jnp.isfinite(squared_norm(list(map(widened, _joined(arrays)))))
+
+
 def _joined(arrays: Sequence[Array]) -> list[Array]:
     """The small arrays of each dtype as one, as each kernel takes time to compile and to start."""
     large = [array for array in arrays if array.size > _JOINED_ENTRIES]

@@ -24,7 +24,7 @@ from .._compile.control_flow import opened
 from .._compile.jaxprs import calls_host, equations
 from .._compile.lineage import Change, Lineage
 from .._core.arrays import total_bytes
-from .finite import all_of, all_stay_finite, is_inexact
+from .finite import all_of, all_stay_finite, are_surely_finite, is_inexact
 from .inputs import Carry
 from .records import Table
 from .state import TrainState
@@ -69,12 +69,15 @@ class Leaves:
         replaced: All others that a step changes.
         checked: Those of `replaced` that must stay finite.
         fleeting: Those of `checked` where a later step could hide a NaN that an earlier one wrote.
+        projected: Parameters of that kind, which are left out of `fleeting`: `after_update` may
+            clip them, and keeping their old values for a comparison would slow every step.
     """
 
     journaled: list[int]
     replaced: list[int]
     checked: list[int]
     fleeting: list[int]
+    projected: list[int]
 
     @classmethod
     def of(cls, stepper: Stepper, state: TrainState) -> "Leaves":
@@ -108,7 +111,11 @@ class Leaves:
         # The average is finite wherever the arrays that it averages are.
         averaged = {*numbered.ema, *numbered.ema_layer_state, *numbered.ema_weight}
         fleeting = [i for i in checked if changes[i] is not Change.ADDITIVE and i not in averaged]
-        return cls(journaled, replaced, checked, fleeting)
+        projected = []
+        if stepper.has_after_update and shape.rule.has_gradients:
+            projected = [i for i in shape.rule.trained if i in fleeting]  # Parameters come first.
+        fleeting = [i for i in fleeting if i not in projected]
+        return cls(journaled, replaced, checked, fleeting, projected)
 
 
 def _stays_finite(new: TrainState, old: TrainState, positions: Sequence[int]) -> Bool[Array, ""]:
@@ -170,12 +177,20 @@ def check_each_step(stepper: Stepper, leaves: Leaves, start: Position) -> Positi
     return lax.while_loop(lambda position: position.i < stepper.control.size, one_step, start)
 
 
+class _Pass(NamedTuple):
+    """How far a pass has come, and what its last step looked like."""
+
+    position: Position
+    looks_fine: Bool[Array, ""]
+    is_sure: Bool[Array, ""]  # If not, only a comparison with the step before can tell.
+
+
 def check_each_pass(stepper: Stepper, leaves: Leaves, start: Position) -> Position:
     """Runs passes of steps in place. A step is refused when it fails as a pass of its own."""
     control = stepper.control
 
-    def one_step(inner: tuple[Position, Array]) -> tuple[Position, Array]:
-        position, _ = inner
+    def one_step(inner: _Pass) -> _Pass:
+        position = inner.position
         before, streak, _ = position.carry
         attempt = stepper.attempt(position.carry, position.table, position.i)
         if stepper.shape.rule.has_gradients:
@@ -191,17 +206,23 @@ def check_each_pass(stepper: Stepper, leaves: Leaves, start: Position) -> Positi
         looks_fine |= ~attempt.is_complete
         carry = Carry(state, jnp.where(attempt.is_complete, 0, streak), attempt.pending)
         table = stepper.with_outcome(attempt, carry.streak, state)
-        return Position(attempt.end, carry, table), looks_fine
+        is_sure = inner.is_sure
+        if leaves.projected:
+            is_sure = are_surely_finite(list(_picked(state, leaves.projected).values()))
+        return _Pass(Position(attempt.end, carry, table), looks_fine, is_sure)
 
     def one_pass(outer: tuple[Position, Array]) -> tuple[Position, Array]:
         first, most_steps = outer
         first_step = stepper.step_at(first.i)
         stop = jnp.minimum(control.size, stepper.end_of(first_step + most_steps - 1))
-        last, looks_fine = lax.while_loop(
-            lambda inner: (inner[0].i < stop) & inner[1], one_step, (first, jnp.bool_(True))
+        last, looks_fine, is_sure = lax.while_loop(
+            lambda inner: (inner.position.i < stop) & inner.looks_fine & inner.is_sure,
+            one_step,
+            _Pass(first, looks_fine=jnp.bool_(True), is_sure=jnp.bool_(True)),
         )
         is_fine = looks_fine & _stays_finite(last.carry.state, first.carry.state, leaves.checked)
         steps = stepper.step_at(last.i - 1) - first_step + 1
+        is_fine &= is_sure | (steps == 1)
         is_refused = ~is_fine & (steps == 1)
 
         undone = first.carry._replace(streak=first.carry.streak + is_refused.astype(jnp.int32))
@@ -213,7 +234,7 @@ def check_each_pass(stepper: Stepper, leaves: Leaves, start: Position) -> Positi
             table=stepper.layout.with_outcome(last.table, last.i - 1, carry.streak, outcomes={}),
         )
         # A step that looked wrong is the last of its pass. Otherwise any of them may be at fault.
-        after_failure = jnp.where(looks_fine, 1, jnp.maximum(steps - 1, 1))
+        after_failure = jnp.where(looks_fine & is_sure, 1, jnp.maximum(steps - 1, 1))
         return position, jnp.where(is_fine, 2 * steps, after_failure)
 
     def goes_on(outer: tuple[Position, Array]) -> Array:

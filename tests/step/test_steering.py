@@ -121,6 +121,24 @@ def test_a_write_that_does_not_wait_for_the_update_copies_no_buffer():
     assert not passes_over_buffer(sx.setup(Exploring(), max_steps=1))
 
 
+class Flickering(Regression):
+    """Step 3 writes an infinity that the next step would overwrite."""
+
+    def loss(self, model, batch):
+        return model["w"][0] ** 2
+
+    def after_update(self, model, *, step):
+        return {"w": model["w"].at[1].set(jnp.where(step == 3, np.inf, step))}
+
+
+@pytest.mark.parametrize("mask", [1.0, -np.inf])
+def test_an_infinity_that_a_later_step_would_hide_is_refused(mask):
+    model = {"w": jnp.array([1, 1, mask])}
+    run = sx.train(Flickering(), model=model, max_steps=8, steps_per_call=8, on_nonfinite="skip")
+    assert run.skipped == 1
+    np.testing.assert_allclose(run.model["w"], [0.8**7, 8, mask], rtol=1e-6)
+
+
 def test_frozen_leaves_that_change_are_saved_and_the_others_shared(tmp_path):
     settings = {"accum": 4, "schedules": {"decay": lambda total: lambda t: 0.5 + t / 10}}
     start = sx.setup(Byol(), batches(12), **settings)
@@ -201,7 +219,7 @@ def test_a_line_search_takes_its_gradient_anew_after_the_hook():
             return squared_error(model, batches(1)[0])
 
     start = sx.setup(Fixed(), optimizer=optax.lbfgs(), max_steps=3)
-    expected = squared_error(start.train(2).model, batches(1)[0])
+    expected = float(squared_error(start.train(2).model, batches(1)[0]))
     assert start.train().history["loss"][2] == pytest.approx(expected, rel=1e-5)
 
 
