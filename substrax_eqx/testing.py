@@ -20,6 +20,7 @@ from ._api.train import setup, train
 from ._compile import program as programs
 from ._core.arrays import bits_of
 from ._core.errors import SetupError
+from ._core.names import TRAINING, VALIDATION
 from ._core.trees import dotted, leaves_of, paths_of
 from ._data.array_loader import ArrayLoader
 from ._data.batches import read_batch
@@ -31,7 +32,7 @@ from .optim._filters import PARAMETERS, FilterLike, select, select_among
 
 __all__ = ["assert_frozen", "assert_max_compiles", "assert_resumes", "assert_trains"]
 
-_MEASURED = ("loss", "grad_norm", "train/", "val/")  # How the names of results begin.
+_MEASURED = ("loss", "grad_norm", TRAINING, VALIDATION)  # How the names of results begin.
 
 
 @contextlib.contextmanager

@@ -93,6 +93,15 @@ def test_metrics_are_the_same_for_any_call_length_and_across_a_resume(tmp_path):
     assert_same_run(whole, sx.train(Measuring(), batches(10), **saved))
 
 
+def test_a_monitored_series_exists_without_metrics_and_ranks_the_run():
+    run = sx.train(Regression(), batches(), max_steps=12, val_every=4, monitor="train/loss")
+    means = run.history["loss"].reshape(3, 4).mean(1)
+    np.testing.assert_allclose(run.history["train/loss"], means, rtol=1e-6)
+    assert run.best().step == 4 * (means.argmin() + 1)
+    with pytest.raises(sx.SetupError, match="Did you mean 'train/positive'"):
+        sx.train(Measuring(), batches(), monitor=("train/postive", "max"))
+
+
 def test_metrics_join_those_of_evaluation():
     results = sx.setup(Measuring(), batches()).evaluate(batches(2))
     for name, value in expected_of(batches(2)).items():

@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ..._core.errors import SetupError, did_you_mean
+from ..._core.names import TRAINING
 from ..._progress.horizon import Horizon
 from ..._progress.snapshot import Progress
 from ..._step.records import Measured, StepRecord
 from ..observer import NEVER, Observer
-
-PREFIX = "train/"
 
 
 class Tallying(Observer):
@@ -29,7 +28,7 @@ class Tallying(Observer):
     def __init__(self, horizon: Horizon, every: int | None, monitored: str) -> None:
         self._horizon = horizon
         self._every = every
-        self._is_monitored = monitored.startswith(PREFIX)
+        self._is_monitored = monitored.startswith(TRAINING)
 
     def next_step(self, step: int) -> int:
         if self._is_monitored:
@@ -50,7 +49,7 @@ class Tallying(Observer):
             key = f"{measured.kind.__name__} of {name}"
             totals = _totals(measured, applied, intervals, len(ends), progress.tally.get(key, ()))
             values = measured.kind.of_totals(*(total[..., :-1] for total in totals))
-            columns[PREFIX + name] = np.moveaxis(values, -1, 0)
+            columns[TRAINING + name] = np.moveaxis(values, -1, 0)
             tally[key] = [total[..., -1].copy() for total in totals]
         history = progress.history
         if len(ends):
@@ -70,8 +69,8 @@ class Tallying(Observer):
 
 def check_monitored(monitored: str, names: Collection[str]) -> None:
     """Raises `SetupError` if `monitor` names a `train/` series that is not among these."""
-    series = [PREFIX + name for name in names]
-    if monitored.startswith(PREFIX) and monitored not in series:
+    series = [TRAINING + name for name in names]
+    if monitored.startswith(TRAINING) and monitored not in series:
         raise SetupError(
             f"monitor is {monitored!r}, but training gives {', '.join(series)}. Return the value "
             "as one of sx.Loss(value, metrics={...})." + did_you_mean(monitored, series)
