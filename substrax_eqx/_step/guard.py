@@ -228,6 +228,7 @@ def check_each_pass(stepper: Stepper, leaves: Leaves, start: Position) -> Positi
         undone = first.carry._replace(streak=first.carry.streak + is_refused.astype(jnp.int32))
         carry = jax.tree.map(lambda new, old: lax.select(is_fine, new, old), last.carry, undone)
         kept = _with_leaves(first.carry.state, _picked(carry.state, leaves.replaced))
+        assert last.table is not None
         position = Position(
             i=jnp.where(is_fine | is_refused, last.i, first.i),
             carry=carry._replace(state=kept),

@@ -49,6 +49,7 @@ def test_a_nan_in_the_data_is_traced_to_its_batch_and_leaf():
     assert error.key == [training_key(4), training_key(5)]
 
 
+@pytest.mark.slow
 def test_the_batch_of_a_shuffled_array_loader_is_found():
     data = dataset()
     data["x"][17] = np.inf
@@ -96,6 +97,7 @@ class Dividing(Distance):
         return model | {"other": model["other"] / (step - 2)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "centre", "optimizer", "leaves", "advice"),
     [
@@ -167,6 +169,7 @@ class Printing(Regression):
         return sx.Loss(squared_error(model, batch), metrics={"y": batch["y"]})
 
 
+@pytest.mark.slow
 def test_under_disable_jit_hooks_print_and_stop_once_for_each_batch(capsys, monkeypatch):
     stops = []
     monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(1))

@@ -23,7 +23,7 @@ def norm_of_gradient(model, batch):
     [
         ({"optimizer": OptimizerConfig(learning_rate=0.1, gradient_clip_norm=1e-3)}, 1.0),
         ({"accum": 2}, 1.0),
-        ({"optimizer": optax.lbfgs()}, 1.0),
+        pytest.param({"optimizer": optax.lbfgs()}, 1.0, marks=pytest.mark.slow),
         ({"schedules": {"learning_rate": 1e-36}}, 1e35),
     ],
     ids=["before clipping", "accum", "line search", "its square overflows"],

@@ -103,7 +103,7 @@ def passes_over_buffer(run):
     return re.findall(r"= f32\[5000,6\]\S* (copy|select|add)\(", text[: text.index("ENTRY")])
 
 
-@pytest.mark.parametrize("accum", [1, 4])
+@pytest.mark.parametrize("accum", [pytest.param(1, marks=slow), 4])
 def test_dqn_equals_its_hand_written_loop_and_never_copies_its_buffer(accum):
     start = sx.setup(Spoilt(), max_steps=10, accum=accum, on_nonfinite="skip", ema=0.9)
     run = start.train(4).train()
@@ -119,6 +119,54 @@ def test_a_write_that_does_not_wait_for_the_update_copies_no_buffer():
             return model, state | {"buffer": state["buffer"].at[step].set(step)}
 
     assert not passes_over_buffer(sx.setup(Exploring(), max_steps=1))
+
+
+class WritingInLoss(Dqn):
+    def loss(self, model, batch, *, state, key, step):
+        state = state | {"buffer": state["buffer"].at[step].set(jax.random.normal(key, (6,)))}
+        return sx.Loss(methods.td_error(model, state, key), state=state)
+
+    def after_update(self, model, *, state, step):
+        arrays, rest = eqx.partition((model, state["target"]), eqx.is_array)
+        target = jax.lax.cond(step % 3 == 0, lambda: arrays[0], lambda: arrays[1])
+        return model, state | {"target": eqx.combine(target, rest[1])}
+
+
+class BufferInModel(Dqn):
+    def build_model(self, key):
+        return {"net": mlp(key), "buffer": jnp.zeros((self.rows, 6))}
+
+    def param_groups(self):
+        return {"buffer": ParamGroup(PathContains("buffer"), ratio=0)}
+
+    def loss(self, model, batch, *, key):
+        rows = model["buffer"][jax.random.randint(key, (8,), 0, self.rows)]
+        return squared_error(model["net"], {"x": rows[:, :3], "y": rows[:, 3]})
+
+    def after_update(self, model, *, key, step):
+        return model | {"buffer": model["buffer"].at[step].set(jax.random.normal(key, (6,)))}
+
+
+@slow
+@pytest.mark.parametrize(("experiment", "accum"), [(WritingInLoss(), 1), (BufferInModel(), 2)])
+def test_a_buffer_is_as_cheap_in_other_places(experiment, accum):
+    assert not passes_over_buffer(sx.setup(experiment, max_steps=1, accum=accum))
+
+
+@slow
+def test_the_hook_follows_a_manual_step_too():
+    class ByHand(Bounded):
+        def optimizers(self, model):
+            return {"all": sx.optim.create_optimizer(model, self.optimizer())}
+
+        def train_step(self, model, optimizers, batch):
+            loss, grads = eqx.filter_value_and_grad(squared_error)(model, batch)
+            model, optimizer = optimizers["all"].update(model, grads)
+            return sx.Step(model, {"all": optimizer}, loss)
+
+    start = sx.setup(ByHand(), batches())
+    expected = by_hand(start.model, batches(), 1, gradient, methods.within_bounds)
+    assert distance(start.train().model, expected) < 1e-5
 
 
 class Flickering(Regression):
@@ -169,6 +217,7 @@ class Counting(Sam):
         return sx.Loss(squared_error(model, batch), metrics=metrics, state=state)
 
 
+@slow
 def test_state_goes_through_model_a_checkpoint_and_load(tmp_path):
     given = mlp(jax.random.key(2)), sx.State({"rows": 100, "key": jax.random.key(1)})
     run = sx.train(Counting(), batches(), model=given, accum=2, run_dir=tmp_path)
@@ -223,6 +272,7 @@ def test_a_line_search_takes_its_gradient_anew_after_the_hook():
     assert start.train().history["loss"][2] == pytest.approx(expected, rel=1e-5)
 
 
+@slow
 def test_groups_clipping_and_buffers_hold_for_a_gradient_of_ones_own():
     class Partly(PerExample):
         def build_model(self, key):
