@@ -2,8 +2,10 @@
 
 from . import loggers, optim
 from ._api.cli import cli
+from ._api.comparison import Comparison, compare
 from ._api.range_test import RangeTest, find_learning_rate
 from ._api.run import DivergenceError, Interrupted, Run, binding_report
+from ._api.saved import SavedRun, read
 from ._api.sweep.entry import sweep
 from ._api.sweep.result import Sweep
 from ._api.train import every, load, setup, train
@@ -24,6 +26,7 @@ __all__ = [
     "STOP",
     "ArrayLoader",
     "CheckpointError",
+    "Comparison",
     "Concat",
     "Device",
     "DivergenceError",
@@ -40,6 +43,7 @@ __all__ = [
     "Min",
     "RangeTest",
     "Run",
+    "SavedRun",
     "Settings",
     "SetupError",
     "State",
@@ -50,6 +54,7 @@ __all__ = [
     "Timing",
     "binding_report",
     "cli",
+    "compare",
     "every",
     "find_learning_rate",
     "load",
@@ -57,6 +62,7 @@ __all__ = [
     "on_plateau",
     "one_cycle",
     "optim",
+    "read",
     "setup",
     "sweep",
     "train",

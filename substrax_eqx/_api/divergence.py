@@ -124,6 +124,7 @@ class _Replay:
         self._context = plan.evaluator.context_at(last_good)
         self._refusal = refusal
         self._position = (self.step - 1) * plan.horizon.accum
+        self._first_key = self._position + last_good.progress.offset.keys
         self._batches: list[StepBatch] = refusal.round.batches_of(refusal.steps_before)
         self.on_host = [on_host(batch.arrays) for batch in self._batches]
 
@@ -131,7 +132,9 @@ class _Replay:
         """What the hook got, or would have got, as `key`."""
         bits = on_host(self._context.key_bits)
         context = self._context._replace(key_bits=bits)
-        return per_step(list(keys_from(context, TRAINING_KEYS, self._position, len(self._batches))))
+        return per_step(
+            list(keys_from(context, TRAINING_KEYS, self._first_key, len(self._batches)))
+        )
 
     def faults(self) -> list[Faults]:
         """Those after each micro-batch."""
@@ -143,6 +146,7 @@ class _Replay:
         for i, (block, batch) in enumerate(self._batches):
             control = Control(
                 position=self._position + i,
+                first_key=self._first_key + i,
                 size=1,
                 first_step=self.step - self._refusal.steps_before,
                 streak_limit=1,

@@ -43,6 +43,7 @@ def export(
     step: int,
     path: str | os.PathLike[str],
     batch: PyTree,
+    is_trained_only: bool,
 ) -> None:
     """Writes both files into the folder `path`, or if it fails leaves the earlier pair.
 
@@ -59,6 +60,25 @@ def export(
     state, context = jax.tree.map(_on_one_device, (state, context))
     context = context._replace(device=list(map(_as_declared, context.device, task.fields.types)))
 
+    files = {
+        folder / _WEIGHTS_FILE: safetensors.save(
+            _by_name(task, state, context, is_trained_only), metadata=_METADATA
+        )
+    }
+    if batch is not None or not is_trained_only:
+        # It goes second: unmarked weights are recognised only beside their own program.
+        files[folder / _PROGRAM_FILE] = _program(task, state, context, step, batch)
+    elif (folder / _PROGRAM_FILE).exists():
+        raise SetupError(
+            f"{folder} holds an earlier export's program, which these weights would not match. "
+            "Pass an example batch, or export to another folder."
+        )
+    if task.placement.cluster.is_leader:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(files)
+
+
+def _program(task: Task, state: Weights, context: Context, step: int, batch: PyTree) -> bytearray:
     form, example = flatten_batch(batch)
     example = own_batch(form, example)
     form = in_jax_dtypes(form)
@@ -68,17 +88,18 @@ def export(
         call = infer(task, state, context, form.batch(arrays), key, jnp.int32(step))
         return _plain(predictions(task, call, None))
 
-    program = _serialized(task, forward, form, example)
+    return _serialized(task, forward, form, example)
 
-    arrays = [*state.params, *context.frozen, *state.layer_state]
-    names = [*task.model.names, *(f"layer_state.{name}" for name in task.layer_state.names)]
+
+def _by_name(
+    task: Task, state: Weights, context: Context, is_trained_only: bool
+) -> dict[str, np.ndarray]:
+    model = state.params if is_trained_only else [*state.params, *context.frozen]
+    named = dict(zip(task.model.names, model, strict=False))
+    for name, array in zip(task.layer_state.names, state.layer_state, strict=True):
+        named[f"layer_state.{name}"] = array
     # safetensors writes an array's memory as it lies, which scrambles a transposed one.
-    weights = {n: np.array(bits_of(x), order="C") for n, x in zip(names, arrays, strict=True)}
-    if task.placement.cluster.is_leader:
-        folder.mkdir(parents=True, exist_ok=True)
-        # The weights go first: unmarked ones are recognised only beside their own program.
-        stored = safetensors.save(weights, metadata=_METADATA)
-        write_atomically({folder / _WEIGHTS_FILE: stored, folder / _PROGRAM_FILE: program})
+    return {name: np.array(bits_of(array), order="C") for name, array in named.items()}
 
 
 def _refuse_foreign_files(folder: Path) -> None:

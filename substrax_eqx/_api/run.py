@@ -6,7 +6,7 @@ import functools
 import html
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, Literal, Unpack
 
 import equinox as eqx
 from jaxtyping import PRNGKeyArray, PyTree
@@ -17,8 +17,9 @@ from .._core.numbers import is_whole_number
 from .._data.loaders import is_one_shot
 from .._data.single_pass import blocks_of
 from .._experiment.device_fields import as_given
-from .._experiment.experiment import Model, with_values
+from .._experiment.experiment import Experiment, Model, with_values
 from .._experiment.hooks import require
+from .._experiment.settings import Settings
 from .._loop.evaluation import Evaluator
 from .._loop.trainee import SingleRun
 from .._progress.history import History
@@ -27,10 +28,17 @@ from .._progress.timing import Timing
 from .._step.programs import EditedError
 from .._step.state import Weights
 from .assembly import loop
+from .assembly.loading import Loaded
 from .assembly.plan import Plan
-from .assembly.report import field_lines, report
+from .assembly.replacing import replaced
+from .assembly.report import change_lines, field_lines, report
+from .assembly.saving import save
+from .assembly.source import Source
 from .divergence import diagnose
 from .export import export
+
+KEPT: Any = ...
+"""Stands for the run's own loader, as `None` is a loader too."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +47,7 @@ class Run(Generic[Model]):
 
     _evaluator: Evaluator
     _snapshot: Snapshot
-    _plan: Plan | None  # A run from `load` has none.
+    _plan: Plan | Loaded
     total_steps: int
     """The horizon."""
 
@@ -141,6 +149,50 @@ class Run(Generic[Model]):
         plan = self._trainable
         return Training(plan, self._snapshot, loop.Session.of(plan, until=until)).finish()
 
+    def replace(
+        self,
+        experiment: Experiment[Model] | None = None,
+        loader: object = KEPT,
+        **settings: Unpack[Settings],
+    ) -> "Run[Model]":
+        """The run at this step, with some things changed. What is not named stays.
+
+        Args:
+            experiment: Other fields, or another class, whose model has the same arrays.
+            loader: Other data, or the same in batches of another size.
+            **settings: As for `train`. A horizon counts from step 0, `model` gives other weights,
+                another kind of `optimizer` starts afresh, and a new `run_dir` makes a branch.
+
+        Returns:
+            A run to `train`. Its report lists each change. This one stays as it is.
+
+        Raises:
+            SetupError: The run cannot go on under that change. Nothing has then been written.
+
+        Example:
+            ```python
+            longer = run.replace(max_steps=20_000).train()
+            ```
+        """
+        named: dict[str, object] = {**settings}
+        if loader is not KEPT:
+            named["loader"] = loader
+        if experiment is None:
+            experiment = self._evaluator.experiment
+        return run_of(*replaced(self._source, experiment, named))
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Writes what `run_dir` would hold at this step, for `sx.load` and `resume=True`.
+
+        Args:
+            directory: A new one, or one that holds an earlier step of this run.
+
+        Raises:
+            SetupError: It holds another run, or a step of this one that is no earlier.
+            CheckpointError: It cannot be written.
+        """
+        save(self._source, directory, binding_report(self))
+
     def best(self) -> "Run[Model]":
         """The run at its best validation, by `monitor`.
 
@@ -193,20 +245,32 @@ class Run(Generic[Model]):
         require(self._evaluator.experiment, "forward", "to predict")
         return self._one_pass(Evaluator.predict, loader)
 
-    def export(self, path: str | os.PathLike[str], example_batch: PyTree) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        example_batch: PyTree = None,
+        *,
+        weights: Literal["all", "trained"] = "all",
+    ) -> None:
         """Writes `forward` as a program that runs without this package, and the weights.
 
         Args:
             path: The folder for `forward.stablehlo` and `weights.safetensors`.
             example_batch: It fixes the structure, the dtypes and every size but the batch's.
+                Without one, `weights="trained"` writes no program.
+            weights: `"trained"` leaves the frozen ones out of `weights.safetensors`.
 
         Raises:
             SetupError: `forward` is missing or cannot be exported, or the folder holds another
                 tool's file of either name.
         """
-        require(self._evaluator.experiment, "forward", "to be exported")
+        if weights not in ("all", "trained"):
+            raise SetupError(f"weights must be 'all' or 'trained', not {weights!r}.")
+        if example_batch is not None or weights == "all":
+            require(self._evaluator.experiment, "forward", "to be exported")
         context = self._evaluator.context_at(self._snapshot)
-        export(self._evaluator.task, self._weights, context, self.step, path, example_batch)
+        task = self._evaluator.task
+        export(task, self._weights, context, self.step, path, example_batch, weights == "trained")
 
     @functools.cached_property
     def _weights(self) -> Weights:
@@ -214,12 +278,19 @@ class Run(Generic[Model]):
 
     @property
     def _trainable(self) -> Plan:
-        if self._plan is None:
+        if isinstance(self._plan, Loaded):
             raise SetupError(
-                "A run from sx.load is for inference, and has no optimizer. To train on, call "
-                "sx.train with run_dir= and resume=True."
+                "A run from sx.load has no loader or optimizer yet. Give it those with "
+                "run.replace(loader=...), or call sx.train with run_dir= and resume=True."
             )
         return self._plan
+
+    @property
+    def _source(self) -> Source:
+        plan = self._plan
+        if isinstance(plan, Loaded):
+            return Source.of_loaded(plan, self._evaluator)
+        return Source.of_planned(plan, self._snapshot)
 
     def _model_with(self, params: Sequence[object]) -> Model:
         return self._evaluator.task.model.fill([*params, *self._evaluator.context.frozen])
@@ -299,7 +370,7 @@ class Training:
     def __init__(self, plan: Plan, start: Snapshot, session: loop.Session) -> None:
         self._plan = plan
         context = plan.evaluator.context_at(start)
-        engine = loop.engine_for(plan, loop.first_carry(plan, start), context, start.progress.step)
+        engine = loop.engine_for(plan, loop.first_carry(plan, start), context, start.progress)
         self._trainee = loop.trainee_for(
             plan, start.progress, engine, session, functools.partial(run_of, plan)
         )
@@ -356,7 +427,7 @@ def binding_report(run: Run[Any]) -> str:
     Returns:
         Plain text, 80 columns wide.
     """
-    if run._plan is None:
-        lines = field_lines(run._evaluator.experiment)
+    if isinstance(run._plan, Loaded):
+        lines = field_lines(run._evaluator.experiment) + change_lines(run._plan.changes)
         return "\n".join(["Loaded for inference.", *filter(None, lines)])
     return report(run._plan)

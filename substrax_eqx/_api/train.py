@@ -16,9 +16,8 @@ from .._experiment.experiment import Experiment, Model
 from .._experiment.settings import Settings
 from .._store.checkpoint import Checkpoint
 from .._store.directory import RunDirectory
+from .assembly.loading import load_checkpoint
 from .assembly.loop import Session
-from .assembly.plan import check_experiment
-from .assembly.resume import load_checkpoint
 from .assembly.setup import plan_training
 from .run import Run, Training, run_of
 
@@ -77,7 +76,7 @@ def train(
 
 
 def load(
-    experiment: Experiment[Model],
+    experiment: Experiment[Model] | type[Experiment[Model]],
     run_dir: str | os.PathLike[str],
     which: Literal["best", "latest"] | int | None = None,
     *,
@@ -86,30 +85,31 @@ def load(
     mesh: Mesh | Literal["all"] | None = None,
     fsdp: bool = False,
 ) -> Run[Model]:
-    """Reads a saved run, for inference. It takes no lock, and writes nothing.
+    """Reads a saved run, as the function that it was. It takes no lock, and writes nothing.
 
     Args:
-        experiment: One with the GraphConsts of the run.
+        experiment: The run's, or its class. A field that is left at its default takes its
+            saved value. One that is given otherwise applies, and the report lists it.
         run_dir: The run's directory.
-        which: `"best"`, `"latest"` or a step. By default the best, or without one the latest.
+        which: `"best"`, `"latest"` or a step. By default the best, if later steps
+            were compared with it, and else the latest.
         model: The structure to load into, for a run that did not use `build_model`.
         precision: By default, the run's own.
         mesh: The devices to evaluate on, whichever the run was trained on.
         fsdp: Whether to split the weights over them.
 
     Returns:
-        The run at that checkpoint.
+        The run at that checkpoint. `replace` makes it ready to train further.
 
     Raises:
         CheckpointError: The directory holds no such checkpoint, or it is damaged.
-        SetupError: It holds a different experiment or model.
+        SetupError: It holds a different model, or had a field that could not be stored.
     """
-    check_experiment(experiment)
-    given = {"run_dir": run_dir, "model": model, "precision": precision, "mesh": mesh, "fsdp": fsdp}
-    settings = check_settings(given).values
+    keywords = {"model": model, "precision": precision, "mesh": mesh, "fsdp": fsdp}
+    check_settings({**keywords, "run_dir": run_dir})
     checkpoint = Checkpoint.chosen(RunDirectory(run_dir), which)
-    evaluator, snapshot = load_checkpoint(experiment, settings, checkpoint)
-    return Run(evaluator, snapshot, None, checkpoint.record["total_steps"])
+    evaluator, snapshot, loaded = load_checkpoint(experiment, checkpoint, keywords)
+    return Run(evaluator, snapshot, loaded, checkpoint.description.total_steps)
 
 
 def every(steps: int, function: Callable[[Run[Any]], object]) -> Callback:

@@ -112,6 +112,7 @@ class Program:
         self._donates = carries and total_bytes(self._arguments[0]) > DONATED_BYTES
         self._user_options = dict(options)
         self._results: PyTree = None
+        self._used: list[bool] = []
         self._lowered: jax.stages.Lowered | None = None
         self._executable: Executable | None = None
         self.arithmetic = Arithmetic(flops=0, result_bytes=0)
@@ -134,6 +135,12 @@ class Program:
             self._lower()
         return self._results
 
+    @property
+    def used_arguments(self) -> PyTree:
+        """For each array among its arguments, whether the results may depend on it."""
+        structure = jax.tree.structure(self._arguments)
+        return structure.unflatten(self._used or [True] * structure.num_leaves)
+
     def _lower(self) -> None:
         placement = self._placement
         with placement.tracing(), _constants_embedded(), tracing_unseen():
@@ -151,7 +158,8 @@ class Program:
         self._results = traced.out_info
         self.arithmetic = arithmetic(operations)
         self._lowered = lowered
-        self._digest = _digest(traced.jaxpr, text)
+        self._used = used_inputs(traced.jaxpr.jaxpr)
+        self._digest = _digest(self._used, text)
         self._size = len(text)
         self._own_options = default_options(operations, placement.platform)
 
@@ -198,7 +206,7 @@ class Program:
         with self._placement.tracing(), _constants_embedded():
             traced = trace_afresh(self._trace)
             text = traced.lower().as_text()
-        return _digest(traced.jaxpr, text) != self._digest
+        return _digest(used_inputs(traced.jaxpr.jaxpr), text) != self._digest
 
     def _trace(self) -> jax.stages.Traced:
         function = self._function
@@ -264,7 +272,7 @@ def _constants_embedded() -> Iterator[None]:
         jax.config.update(name, before)
 
 
-def _digest(traced: core.ClosedJaxpr, text: str) -> str:
+def _digest(used: list[bool], text: str) -> str:
     """A checksum of lowered text, in which a call stands for the body of the function called.
 
     Whether two equal functions are written once or twice depends on what JAX happened to have
@@ -280,7 +288,7 @@ def _digest(traced: core.ClosedJaxpr, text: str) -> str:
     _digest_function("@main", bodies, digests)
     # The text does not say which arguments were dropped as unused. `keep_unused=True` would, but
     # with it JAX 0.12 never frees the trace, nor the arrays in it.
-    whole = f"{used_inputs(traced.jaxpr)}{header}{digests['@main']}"
+    whole = f"{used}{header}{digests['@main']}"
     return hashlib.sha256(whole.encode()).hexdigest()
 
 

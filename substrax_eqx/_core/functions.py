@@ -57,6 +57,16 @@ def _data_of(function: types.FunctionType) -> list[object]:
     return whole + [item for item in named if isinstance(item, int | float)]
 
 
+def is_from_library(function: object) -> bool:
+    """Whether it is JAX's or a neighbour's, whose source changes while its meaning does not."""
+    module = getattr(function, "__module__", None) or ""
+    return module.partition(".")[0] in _LIBRARIES and not getattr(function, "__closure__", None)
+
+
+def has_source(function: types.FunctionType) -> bool:
+    return bool(_definitions_of(function))
+
+
 def source_of(function: types.FunctionType) -> str:
     """Its source without layout or comments. Its name, if it is a library's or has no source."""
     return " ".join(map(ast.unparse, _definitions_of(function))) or function.__name__

@@ -51,6 +51,7 @@ class BatchSource(abc.ABC):
         first: The run's first batch, to trace the step with.
         length: Batches per epoch, where that is known.
         left_out: How many rows an epoch leaves out, as they do not fill a batch.
+        cycle: Its rows, if its batches go round and round them regardless of epochs.
         start: The bookmark of position 0, for a loader that needs one to go back.
         staged_bytes: What one batch costs to stage.
         rewinds: Whether it can go back at all.
@@ -59,6 +60,7 @@ class BatchSource(abc.ABC):
     first: Block
     length: int | None = None
     left_out: int = 0
+    cycle: int | None = None
     start: Bookmark | None = None
     staged_bytes: int = 0
     rewinds: bool = True
@@ -79,6 +81,10 @@ class BatchSource(abc.ABC):
 
     def reseeded(self, seed: int) -> "BatchSource":
         """The source of another member of a sweep."""
+        return self
+
+    def shifted(self, rows: int) -> "BatchSource":
+        """The source whose batches all start this many rows later, if it can cut them so."""
         return self
 
 
@@ -118,6 +124,8 @@ class IndexedSource(ArraySource):
             )
         self._form = in_jax_dtypes(loader.form(loader.batch_size))
         check_divides(self._form, placement)
+        self.cycle = None if loader.shuffle else loader.examples
+        self._shift = 0
         self._latest_order: dict[int, np.ndarray] = {}
         self._resident = []
         self.staged_bytes = self._form.bytes
@@ -135,6 +143,11 @@ class IndexedSource(ArraySource):
         source = copy.copy(self)
         source._seed = seed
         source._latest_order = {}
+        return source
+
+    def shifted(self, rows: int) -> "IndexedSource":
+        source = copy.copy(self)
+        source._shift = rows
         return source
 
     def _blocks(self, position: int, count: int) -> list[Block]:
@@ -171,7 +184,7 @@ class IndexedSource(ArraySource):
         rows_per_lap = loader.examples
         if loader.shuffle:
             rows_per_lap -= self.left_out
-        lap, offset = divmod(position * loader.batch_size, rows_per_lap)
+        lap, offset = divmod(position * loader.batch_size + self._shift, rows_per_lap)
         unfilled = table.reshape(-1)
         while len(unfilled):
             rows = self._order(lap)[offset : min(rows_per_lap, offset + len(unfilled))]
@@ -227,6 +240,8 @@ class StreamSource(BatchSource):
                 if steps:
                     self._stream.seek(mark or self._stream.start, position)
                 while done < steps and not (done and stop()):
+                    if done == steps - 1:
+                        self._stream.note_state()
                     for _ in range(accum):
                         if self._other_pass_length is None:
                             writer.add(*next(self._stream))

@@ -30,6 +30,7 @@ class Bookmark(NamedTuple):
     generator_states: list[Any]  # As this epoch opened.
     iterator_state: Any
     loader_state: Any
+    behind: int = 0  # Batches served since `loader_state` was taken.
 
 
 def _digest(batch: Batch) -> int:
@@ -48,6 +49,7 @@ class Stream:
         self._generator_states: list[Any] = []
         self._iterator: Iterator[Any] | None = None
         self._restored_epoch: int | None = None
+        self._noted: Bookmark | None = None
         # Taken before `iter`, which may move a loader's own state on.
         loader_state = copy.deepcopy(loaders.get_state(loader))
         self._open(0)
@@ -89,10 +91,27 @@ class Stream:
         self._last = batch
         return batch
 
+    def note_state(self) -> None:
+        """Lets the next bookmark hold the loader's state as it is now, a batch or so too early.
+
+        Whoever restores it then reads those batches again, and so learns if the state was whole.
+        """
+        is_stream = self.length is None and not loaders.is_one_shot(self.loader)
+        if is_stream and self._ahead is None and loaders.has_state(self.loader):
+            self._noted = None
+            self._noted = self.bookmark()
+
     def bookmark(self) -> Bookmark:
         if self._last is not None:
             self._last_digest, self._last = _digest(self._last), None
         own = loaders.get_state(self._iterator)
+        noted = self._noted
+        if noted is not None and noted.epoch == self._epoch:
+            loader_state = noted.loader_state
+            behind = self._position - noted.position
+        else:
+            loader_state = copy.deepcopy(loaders.get_state(self.loader))
+            behind = 0
         return Bookmark(
             self._position,
             self._epoch,
@@ -102,7 +121,8 @@ class Stream:
             self._last_digest,
             self._generator_states,
             copy.deepcopy(own),
-            copy.deepcopy(loaders.get_state(self.loader)),
+            loader_state,
+            behind,
         )
 
     def seek(self, mark: Bookmark, position: int) -> None:
@@ -118,10 +138,16 @@ class Stream:
 
     def _put_back(self, mark: Bookmark) -> bool:
         """By the loader's own state, else by replay. False if its order is not the old one."""
-        if loaders.restored(self.loader, mark.loader_state):
-            # At an epoch's end, the next pull opens the next epoch.
-            is_done = mark.served == self.length
-            self._go_on(iter(()) if is_done else loaders.open_epoch(self.loader, mark.epoch), mark)
+        self._noted = None
+        if self._by_own_state(mark):
+            is_same = not mark.behind or self.bookmark().last_digest == mark.last_digest
+            if is_same or self._origin != mark.origin_digest:  # Or else its batches are random.
+                return True
+            # Its state leaves something out, such as a shuffle buffer.
+            loaders.restored(self.loader, self.start.loader_state)
+            self._iterator = None
+            if not self._replay(mark):
+                self._by_own_state(mark)
             return True
         if mark.iterator_state is not None and loaders.has_state(self._iterator_type):
             iterator = loaders.open_epoch(self.loader, mark.epoch)
@@ -129,6 +155,20 @@ class Stream:
                 self._go_on(iterator, mark)
                 return self._origin == mark.origin_digest  # Such a state leaves out the seed.
         return self._replay(mark)
+
+    def _by_own_state(self, mark: Bookmark) -> bool:
+        """False if the loader keeps no state, or refuses this one."""
+        if not loaders.restored(self.loader, mark.loader_state):
+            return False
+        # At an epoch's end, the next pull opens the next epoch.
+        is_done = mark.served == self.length
+        iterator = iter(()) if is_done else loaders.open_epoch(self.loader, mark.epoch)
+        at_state = mark._replace(
+            position=mark.position - mark.behind, served=mark.served - mark.behind
+        )
+        self._go_on(iterator, at_state)
+        self._skip_to(mark.position)
+        return True
 
     def _go_on(self, iterator: Iterator[Any], mark: Bookmark) -> None:
         self._iterator, self._ahead, self._last = iterator, None, None
@@ -148,13 +188,16 @@ class Stream:
         is_open = bool(self._generators or loaders.epoch_takers(self.loader))
         is_hidden = not is_open and (mark.epoch == 0 or mark.opening_digest != mark.origin_digest)
         is_there = mark.epoch == 0 and self._opening == mark.opening_digest
-        if not (is_unused and (is_hidden or is_there)):
+        is_new_epoch = mark.opening_digest is None  # Other data, or the same in other batches.
+        if is_new_epoch or not (is_unused and (is_hidden or is_there)):
             self._set_states(mark.generator_states)
             self._position = mark.position - mark.served
             self._last = self._last_digest = None
             self._open(mark.epoch)
             self._peek()
         self._skip_to(mark.position)
+        if is_new_epoch:
+            return True
         now = self.bookmark()
         return (now.opening_digest, now.last_digest) == (mark.opening_digest, mark.last_digest)
 

@@ -44,9 +44,14 @@ class ChosenSettings:
 
 
 def choose_settings(
-    experiment: Experiment, keywords: Mapping[str, object], only: Collection[str] = SETTINGS
+    experiment: Experiment,
+    keywords: Mapping[str, object],
+    only: Collection[str] = SETTINGS,
+    droppable: Collection[str] = (),
 ) -> ChosenSettings:
     """Keywords win over fields, and fields over defaults. Settings outside `only` are defaults.
+
+    So are those in `droppable` that need another setting which is not given.
 
     Raises:
         SetupError: For a wrong name or value, and for what looks like a setting but is none.
@@ -57,6 +62,10 @@ def choose_settings(
     hosts = names_marked(cls, Marker.HOST)
     given = {name: getattr(experiment, name) for name in hosts if name in FIELD_NAMES}
     given = {name: value for name, value in {**given, **keywords}.items() if name in only}
+    values = {name: setting.default for name, setting in SETTINGS.items()} | given
+    given = {
+        n: v for n, v in given.items() if not (n in droppable and _lacks_what_it_needs(n, values))
+    }
     origins: dict[str, Origin] = {}
     for name in given:
         origins[name] = "keyword" if name in keywords else "field"
@@ -104,13 +113,21 @@ def _problem_with(name: str, values: Mapping[str, object]) -> str | None:
         if name == "monitor" and isinstance(value, str):
             wanted = wanted.replace("'accuracy'", repr(value))
         return f"{name} must be {wanted}, not {redacted(value)!r:.100}."
-    if value and setting.needs and values[setting.needs] is None:
-        problem = f"{name} needs {setting.needs}=, which is not given."
-        if setting.unless is None:
-            return problem
-        if not setting.unless(values):
-            return f"{problem} To go by the training loss, pass monitor='train/loss'."
-    return None
+    if not _lacks_what_it_needs(name, values):
+        return None
+    problem = f"{name} needs {setting.needs}=, which is not given."
+    if setting.unless is None:
+        return problem
+    return f"{problem} To go by the training loss, pass monitor='train/loss'."
+
+
+def _lacks_what_it_needs(name: str, values: Mapping[str, object]) -> bool:
+    setting = SETTINGS[name]
+    if values[name] is setting.default or not values[name]:
+        return False
+    if setting.needs is None or values[setting.needs] is not None:
+        return False
+    return setting.unless is None or not setting.unless(values)
 
 
 def _has_type(value: object, hint: object) -> bool:

@@ -192,6 +192,12 @@ class Settings(TypedDict, total=False):
     patience: Annotated[int | None, _like(_COUNT, needs="val", unless=_monitors_without_val)]
     """How many values of `monitor` in a row may fail to beat the best before the run stops."""
 
+    min_delta: Annotated[
+        float,
+        Setting(wanted="a number >= 0", accepts=lambda value: 0 <= value < math.inf, default=0.0),
+    ]
+    """The least gain of `monitor` that counts, for `patience` and `on_plateau`."""
+
     ema: Annotated[
         float | None,
         Setting(

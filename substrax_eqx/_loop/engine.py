@@ -63,6 +63,7 @@ class Engine:
         placement: Where the arrays live.
         step: The steps done so far.
         accum: Micro-batches in a step.
+        key_offset: Micro-batches so far beyond `step * accum`, if `accum` was another before.
         streak_limit: After this many refused steps in a row, none is applied.
     """
 
@@ -75,12 +76,14 @@ class Engine:
         *,
         step: int,
         accum: int,
+        key_offset: int,
         streak_limit: int,
     ) -> None:
         self._programs = programs
         self._context = context
         self._placement = placement
         self._accum = accum
+        self._key_offset = key_offset
         self._streak_limit = streak_limit
         self._now = _Position(step, carry)
         self._is_shared = True
@@ -155,6 +158,7 @@ class Engine:
             if i == len(outputs):
                 control = Control(
                     position=position,
+                    first_key=position + self._key_offset,
                     size=block.size,
                     first_step=self.step + 1,
                     streak_limit=self._streak_limit,

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -13,12 +14,13 @@ from .._core.errors import SetupError
 from .._data.batches import Block, Form
 from .._data.validation import ValidationSet
 from .._experiment.experiment import Experiment
-from .._experiment.hooks import defines
+from .._experiment.hooks import defines, keywords_of
 from .._experiment.metrics import Concat
 from .._progress.snapshot import Snapshot
-from .._step.inference import EVALUATION, PREDICTION, Control, Purpose, Statistics
+from .._step.inference import EVALUATION, PREDICTION, Control, Purpose
 from .._step.programs import InferencePrograms, unweighted
 from .._step.state import Context, TrainState
+from .._step.statistics import Statistics
 from .._step.task import Task
 
 _Around: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
@@ -111,6 +113,26 @@ class Evaluator:
                     raise not_scalar(name)
                 names.append(data.prefix + name)
         return names
+
+    def reads(self, fields: Collection[str], block: Block) -> bool:
+        """Whether evaluation reads one of these Device fields, or its loss the step."""
+        if self._takes_step:
+            return True
+        if not fields:
+            return False
+        used = self.programs.used_context(block).device
+        return any(used[self.task.fields.positions[name]] for name in fields)
+
+    @functools.cached_property
+    def _takes_step(self) -> bool:
+        return defines(self.experiment, "loss") and "step" in keywords_of(self.experiment, "loss")
+
+    def on_device(self, state: TrainState, like: TrainState) -> TrainState:
+        """A state from host memory, with those arrays back in place that evaluation takes."""
+        if not self.programs.needs_optimizer:
+            state = state._replace(optimizer=[])
+            like = like._replace(optimizer=[])
+        return self.task.placement.restored(state, like)
 
     def context_at(self, snapshot: Snapshot) -> Context:
         """With the Device fields as that step applied them."""

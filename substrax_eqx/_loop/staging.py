@@ -47,7 +47,7 @@ class Stager:
 
     def batches(self, progress: Progress, steps: int, previous: Round | None) -> Taken:
         bookmark = (previous or progress).bookmark
-        position = _done(progress, previous) * self.accum
+        position = progress.offset.position(_done(progress, previous), self.accum)
         if self.signals.errors:  # One that was held back must not wait for a stalled loader.
             steps = 0
         try:

@@ -18,19 +18,29 @@ class Horizon:
         total: Its steps.
         accum: Batches in a step.
         batches: Batches in an epoch, where the loader has a length.
+        shift: Added to `step * accum` for the place in the data, once either has changed size.
     """
 
     total: int
     accum: int
     batches: int | None
+    shift: int = 0
 
     @classmethod
     def of(
-        cls, *, max_epochs: int | None, max_steps: int | None, accum: int, batches: int | None
+        cls,
+        *,
+        max_epochs: int | None,
+        max_steps: int | None,
+        accum: int,
+        batches: int | None,
+        shift: int = 0,
     ) -> "Horizon":
         """The earlier of the two limits; with neither, one epoch."""
         if batches is not None and (max_epochs is not None or max_steps is None):
-            total = _steps_in(max_epochs or 1, batches, accum, max_steps)
+            total = math.ceil(((max_epochs or 1) * batches - shift) / accum)
+            total = min(total, max_steps or total)
+            _check_divides(accum, batches, total)
         elif max_steps is not None:
             total = max_steps
         else:
@@ -39,24 +49,21 @@ class Horizon:
             )
         if total * accum > _MOST_BATCHES:
             raise SetupError(f"{total} steps are more than a run can count. Lower max_steps.")
-        return cls(total, accum, batches)
+        return cls(total, accum, batches, shift)
 
     def validation_after(self, step: int, every: int | None) -> int:
         """The next step that ends a period, an epoch if there is no period, or the run."""
         if every:
             return min(self.total, next_multiple(step, every))
         if self.batches:
-            last_batch = next_multiple(step * self.accum, self.batches)
-            return min(self.total, math.ceil(last_batch / self.accum))
+            last_batch = next_multiple(step * self.accum + self.shift, self.batches)
+            return min(self.total, math.ceil((last_batch - self.shift) / self.accum))
         return self.total
 
 
-def _steps_in(epochs: int, batches: int, accum: int, max_steps: int | None) -> int:
-    steps = math.ceil(epochs * batches / accum)
-    if max_steps is not None:
-        steps = min(steps, max_steps)
+def _check_divides(accum: int, batches: int, steps: int) -> None:
     if batches % accum == 0:
-        return steps
+        return
     candidates = range(1, min(batches, _LARGEST_ACCUM_SUGGESTED) + 1)
     divisors = [n for n in candidates if batches % n == 0]
     below = [n for n in divisors if n < accum][-1:]

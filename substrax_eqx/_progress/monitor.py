@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 from .._core.names import TRAINING, VALIDATION, is_trainers_name
 
+_ROUNDING = 1e-5  # Other devices give the same model a score that differs by about this share.
+
 
 class Monitor(NamedTuple):
     """The value that ranks a run, and whether its least or its greatest is the best.
@@ -88,19 +90,56 @@ class Standing:
     Attributes:
         best_value: The best finite value so far.
         best_step: The step that reached it.
-        stale: Validations since then.
+        counted: The last value that gained more than `min_delta`.
+        stale: Validations since that one.
         stalls: The state of each `on_plateau`, by its schedule's key.
         judged: The step of the last validation that is counted here.
+        since: The first step whose score in the history is on the scale of `best_value`.
+        is_outdated: Whether something that the scores depend on may have changed since the last.
     """
 
     best_value: float | None = None
     best_step: int | None = None
+    counted: float | None = None
     stale: int = 0
     stalls: Mapping[str, Stall] = dataclasses.field(default_factory=dict)
     judged: int = -1
+    since: int = 0
+    is_outdated: bool = False
 
-    def after(self, step: int, value: float, monitor: Monitor) -> "Standing":
+    @property
+    def has_tried_best(self) -> bool:
+        """Whether a later step has been compared with the best, like with like."""
+        if self.best_step is None or self.is_outdated:
+            return False
+        return self.judged > self.best_step and self.judged >= self.since
+
+    def after(self, step: int, value: float, monitor: Monitor, min_delta: float) -> "Standing":
         """With one more validation. A tie is no gain."""
+        standing = dataclasses.replace(self, stale=self.stale + 1, judged=step)
+        if monitor.cost(value) < monitor.cost(self.counted) - min_delta:
+            standing = dataclasses.replace(standing, counted=value, stale=0)
         if monitor.cost(value) < monitor.cost(self.best_value):
-            return dataclasses.replace(self, best_value=value, best_step=step, stale=0, judged=step)
-        return dataclasses.replace(self, stale=self.stale + 1, judged=step)
+            standing = dataclasses.replace(standing, best_value=value, best_step=step)
+        return standing
+
+    def restarted(self, since: int) -> "Standing":
+        """With no score to beat. The cuts of `on_plateau` stay."""
+        stalls = {key: Stall(scale=stall.scale) for key, stall in self.stalls.items()}
+        return Standing(stalls=stalls, judged=self.judged, since=since)
+
+    def measured_again(self, value: float, since: int) -> "Standing":
+        """With the score that the best gets now. Under a new plan, patience starts afresh."""
+        if math.isclose(value, self.best_value or 0, rel_tol=_ROUNDING):
+            return dataclasses.replace(self, is_outdated=False)
+        if not math.isfinite(value):
+            return self.restarted(since)
+        standing = self.restarted(since) if self.is_outdated else self
+        return dataclasses.replace(
+            standing,
+            best_value=value,
+            best_step=self.best_step,
+            counted=value,
+            stalls={key: stall._replace(best=value) for key, stall in standing.stalls.items()},
+            since=since,
+        )

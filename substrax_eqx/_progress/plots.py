@@ -2,12 +2,13 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from .._core.names import TRAINING, VALIDATION, validation_losses
 from .history import History
@@ -42,19 +43,42 @@ def _quantity(name: str, sets: Sequence[str]) -> str:
 
 
 def _draw(axes: Axes, history: History, names: Sequence[str], may_be_log: bool) -> None:
-    handles = []
-    for name in names:
-        steps = history.steps(name)
-        values = np.real(history[name]).reshape(len(steps), -1)[:, :_MOST_LINES]
-        marker = "." if len(steps) < 50 else None
-        handles.append(axes.plot(_thinned(steps), _thinned(values), marker=marker, lw=1.2)[0])
-    if may_be_log and axes.dataLim.y1 > 30 * axes.dataLim.y0 > 0:
-        axes.set_yscale("log")
+    handles = [_line(axes, history, name) for name in names]
+    if may_be_log:
+        _use_log_if_wide(axes)
     if len(names) > 1:
         groups = {"learning_rate": "default"}
         labels = [groups.get(name, name.removeprefix("learning_rate/")) for name in names]
-        for text in axes.legend(handles, labels, frameon=False, fontsize="small").get_texts():
-            text.set_parse_math(False)
+        _legend(axes, handles, labels)
+
+
+def _line(axes: Axes, history: History, name: str) -> Line2D:
+    steps = history.steps(name)
+    values = np.real(history[name]).reshape(len(steps), -1)[:, :_MOST_LINES]
+    marker = "." if len(steps) < 50 else None
+    return axes.plot(_thinned(steps), _thinned(values), marker=marker, lw=1.2)[0]
+
+
+def _use_log_if_wide(axes: Axes) -> None:
+    if axes.dataLim.y1 > 30 * axes.dataLim.y0 > 0:
+        axes.set_yscale("log")
+
+
+def _legend(axes: Axes, handles: Sequence[Line2D], labels: Sequence[str]) -> None:
+    for text in axes.legend(handles, labels, frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
+
+
+def plot_runs(histories: Mapping[str, History], name: str) -> Figure:
+    """One series of several runs, by their labels."""
+    figure = pyplot.figure(figsize=(5.5, 3.4), layout="constrained")
+    axes = figure.add_subplot(xlabel="step")
+    axes.set_title(name, parse_math=False)
+    handles = [_line(axes, history, name) for history in histories.values()]
+    if "loss" in name.split("/"):
+        _use_log_if_wide(axes)
+    _legend(axes, handles[:_MOST_LINES], list(histories)[:_MOST_LINES])
+    return _shown_once(figure)
 
 
 def plot_range_test(rates: np.ndarray, losses: np.ndarray, suggestion: float) -> Figure:

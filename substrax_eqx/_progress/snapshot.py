@@ -11,6 +11,7 @@ from .._step.state import TrainState
 from ..loggers._media import Shown
 from .history import History
 from .monitor import Standing
+from .position import Offset
 from .timing import Timing
 
 StopReason: TypeAlias = Literal[
@@ -34,6 +35,8 @@ class Progress:
     # The running totals of the `train/` series, over the steps since their last entry.
     tally: Mapping[str, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict)
     bookmark: Bookmark | None = None  # The loader's place, at or before this step.
+    offset: Offset = dataclasses.field(default_factory=Offset)
+    changed_at: int = -1  # The last step after which it went on under a changed plan.
     standing: Standing = dataclasses.field(default_factory=Standing)
     best: "Snapshot | None" = None
     stop_reason: StopReason | None = None

@@ -35,7 +35,8 @@ class Schedules(NamedTuple):
 class Control(NamedTuple):
     """The integers that steer one call. They cross to the device as one array."""
 
-    position: ArrayLike  # Micro-batches before this block, in the whole run.
+    position: ArrayLike  # Micro-batches before this block, had each step had today's `accum`.
+    first_key: ArrayLike  # The same, but with the `accum` that each earlier step had.
     size: ArrayLike  # Micro-batches in this block.
     first_step: ArrayLike  # The step of the schedules' first row.
     streak_limit: ArrayLike  # At this streak, no further step is applied.

@@ -19,13 +19,13 @@ from .._experiment.describe import graph_constants
 from .accumulation import Pending
 from .examination import examine
 from .fused import fused_step
+from .inference import EVALUATION, Purpose, fused_inference
 from .inference import Control as InferenceControl
-from .inference import Purpose, fused_inference
 from .inputs import Carry, Control, Schedules
 from .optimizers import Optimizers
 from .records import UNTRACED, Records
 from .rule import StepRule
-from .state import Slot, TrainState, Weights
+from .state import Context, Slot, TrainState, Weights
 from .stepper import StepShape
 from .task import Task
 
@@ -231,6 +231,16 @@ class InferencePrograms(_Catalogue):
     def emptied(self) -> "InferencePrograms":
         """Programs that will be traced anew, on the code as it is now."""
         return InferencePrograms(self._task, self._optimizers)
+
+    @property
+    def needs_optimizer(self) -> bool:
+        """Whether the weights to evaluate come from the optimizer's state."""
+        return self._optimizers is not None and self._optimizers.prescribe_weights
+
+    def used_context(self, block: Block) -> Context:
+        """For each array of the context, whether the evaluation of such a block reads it."""
+        _, context, *_ = self._programs[EVALUATION][block.form].used_arguments
+        return context
 
     def params(self, state: TrainState) -> list[Array]:
         """Those of `run.model`."""

@@ -106,7 +106,7 @@ class Stepper:
         self._state = state
         self._keys = None
         if "key" in shape.rule.keywords:
-            self._keys = keys_from(context, TRAINING_KEYS, control.position, shape.capacity)
+            self._keys = keys_from(context, TRAINING_KEYS, control.first_key, shape.capacity)
 
         task = shape.rule.task
         self._after_update = None

@@ -1,16 +1,19 @@
 """Named lists of arrays, in and out of Orbax."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
-from .._core.arrays import bits_of, from_bits, total_bytes
+from .._core.arrays import bits_of, total_bytes
 from .._core.checksums import checksum, is_readable
 from .._core.errors import import_extra
 from .._core.placement import Placement
@@ -19,9 +22,16 @@ Named: TypeAlias = Sequence[tuple[str, Array]]
 """The arrays of one section, such as the model or the optimizer, each with its path."""
 Index: TypeAlias = dict[str, list[dict[str, Any]]]
 """For each section, each array's name, dtype and shape, and where it is."""
+Places: TypeAlias = Sequence[Array | jax.ShapeDtypeStruct] | None
+"""Arrays or types with the shardings that a section is to get, or `None` for host memory."""
 
 # Orbax takes a millisecond or two for each array, so the small ones share a single one.
 _PACKED, _PACKED_BYTES = "packed", 1 << 18
+_KEY_KINDS = {
+    "key<fry>": ("threefry2x32", 2),
+    "key<rbg>": ("rbg", 4),
+    "key<urbg>": ("unsafe_rbg", 4),
+}
 
 
 def _trains_alone(placement: Placement) -> bool:
@@ -108,40 +118,50 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
 
 
 def read_arrays(
-    path: Path, index: Index, templates: Mapping[str, Named], placement: Placement
-) -> dict[str, list[Array]]:
+    path: Path, index: Index, places: Mapping[str, Places], placement: Placement
+) -> dict[str, list[Any]]:
     """Loads some sections, onto however many devices there are now.
 
     Args:
         path: The folder that `write_arrays` wrote.
         index: What it returned.
-        templates: For each section to load, arrays with the dtypes, shapes and shardings wanted.
-            The caller has checked them against the index.
+        places: Where each section to load goes. The caller has checked it against the index.
         placement: The devices of this run.
-
-    Returns:
-        The arrays of each of those sections, in the order of its templates.
     """
     orbax, checkpointer = _checkpointer(placement)
     pairs = {
-        section: [(entry, like) for entry, (_, like) in zip(index[section], named, strict=True)]
-        for section, named in templates.items()
+        section: list(zip(index[section], own or [None] * len(index[section]), strict=True))
+        for section, own in places.items()
     }
-    wanted = {_PACKED: orbax.RestoreArgs(restore_type=np.ndarray)}
-    for entry, like in (pair for section in pairs.values() for pair in section):
-        if "array" in entry:
-            wanted[entry["array"]] = orbax.ArrayRestoreArgs(sharding=bits_of(like).sharding)
+    on_host = orbax.RestoreArgs(restore_type=np.ndarray)
+    wanted = {_PACKED: on_host}
+    for entry, like in itertools.chain(*pairs.values()):
+        if "array" in entry and like is None:
+            wanted[entry["array"]] = on_host
+        elif "array" in entry and like is not None:
+            sharding = like.sharding or SingleDeviceSharding(placement.devices[0])
+            wanted[entry["array"]] = orbax.ArrayRestoreArgs(sharding=sharding)
     with checkpointer:
         restore = orbax.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
         stored = checkpointer.restore(path.absolute(), args=restore)
 
-    def array(entry: Mapping[str, Any], like: Array) -> Array:
-        bits = bits_of(like)
+    def array(entry: Mapping[str, Any], like: Any) -> Any:
+        bits, key_impl = _stored_type(entry)
         if "array" in entry:
-            found = stored[entry["array"]]
+            found: Any = stored[entry["array"]]
         else:
             flat = np.frombuffer(stored[_PACKED], bits.dtype, bits.size, entry["offset"])
-            found = placement.put_like(flat.reshape(bits.shape), bits)
-        return from_bits(found, like)
+            found = flat.reshape(bits.shape).copy()
+            if like is not None:
+                found = placement.put(found, like.sharding if placement.mesh else None)
+        return found if key_impl is None else jax.random.wrap_key_data(found, impl=key_impl)
 
     return {section: [array(*pair) for pair in found] for section, found in pairs.items()}
+
+
+def _stored_type(entry: Mapping[str, Any]) -> tuple[jax.ShapeDtypeStruct, str | None]:
+    """For a typed PRNG key, the type of its integers and the name of its generator."""
+    if entry["dtype"] not in _KEY_KINDS:
+        return jax.ShapeDtypeStruct(entry["shape"], jnp.dtype(entry["dtype"])), None
+    impl, words = _KEY_KINDS[entry["dtype"]]
+    return jax.ShapeDtypeStruct((*entry["shape"], words), np.uint32), impl

@@ -1,11 +1,13 @@
 """One checkpoint: finding a whole one, and reading it into a run's structure."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
 from .._core.errors import CheckpointError, SetupError, differences, warn
@@ -13,24 +15,22 @@ from .._core.numbers import is_whole_number
 from .._core.placement import Placement
 from .._data.stream import Bookmark
 from .._progress.history import History
-from .._progress.monitor import Monitor, Stall, Standing
+from .._progress.monitor import Stall, Standing
+from .._progress.position import Offset
 from .._progress.snapshot import Progress
 from .._progress.timing import Timing
 from .._step.state import TrainState
-from . import sealed, tagged_json
-from .arrays import Index, Named, checksum_if_readable, described, read_arrays
-from .description import ArrayLayout
-from .directory import RunDirectory
+from . import apart, sealed, tagged_json
+from .arrays import Index, Named, Places, checksum_if_readable, described, read_arrays
+from .description import ArrayLayout, RunDescription
+from .directory import RECORD, RunDirectory
 from .history_files import read_history
 from .migration import migrated
 from .sealed import DamageError
 
-RECORD = "checkpoint.json"
 ARRAYS = "arrays"
-FROZEN_INDEX = "index.json"
-COUNTERS = ("step", "skipped", "streak", "validated", "callbacks_owed", "stop_reason")
+COUNTERS = ("step", "skipped", "streak", "validated", "callbacks_owed", "changed_at", "stop_reason")
 
-_MOST_CHANGES_SHOWN = 5
 _LABELS = {
     "params": "the trained leaf",
     "frozen": "the frozen leaf",
@@ -66,22 +66,23 @@ class Checkpoint:
     lost_history: Sequence[DamageError]
 
     @classmethod
-    def at(cls, directory: RunDirectory, step: int) -> "Checkpoint":
-        """Raises `DamageError` unless that step's checkpoint is whole."""
+    def at(cls, directory: RunDirectory, step: int, *, checks_arrays: bool = True) -> "Checkpoint":
+        """Raises `DamageError` unless it is whole. Checking the arrays means reading them all."""
         folder = directory.checkpoint(step)
-        sealed.verify(folder)
+        sealed.verify(folder, only=None if checks_arrays else RECORD)
         record = sealed.read_json(folder / RECORD)
         directory.check_format(record)
-        return cls(directory, migrated(record), *read_history(directory.history, record["history"]))
+        history, lost = read_history(directory.history, record["history"])
+        return cls(directory, migrated(record, directory), history, lost)
 
     @classmethod
-    def latest(cls, directory: RunDirectory) -> "Checkpoint":
+    def latest(cls, directory: RunDirectory, *, checks_arrays: bool = True) -> "Checkpoint":
         """The latest that is whole; failing that, the latest whose arrays are."""
         problems = {}
         found = None
         for step in reversed(directory.steps()):
             try:
-                checkpoint = cls.at(directory, step)
+                checkpoint = cls.at(directory, step, checks_arrays=checks_arrays)
             except DamageError as error:
                 problems[step] = error
                 continue
@@ -105,7 +106,7 @@ class Checkpoint:
     def chosen(
         cls, directory: RunDirectory, which: Literal["best", "latest"] | int | None
     ) -> "Checkpoint":
-        """The one that the user asks for. By default the best, or without one the latest."""
+        """The one that the user asks for. By default the best, if later steps lost to it."""
         if not directory.contents():
             raise CheckpointError(f"{directory.path} holds no run.")
         directory.run_id()  # Checks the format.
@@ -123,6 +124,8 @@ class Checkpoint:
             )
         if which == "latest" or best_step in (None, latest.step):
             return latest
+        if which is None and not latest.standing.has_tried_best:
+            return latest
         try:
             return cls.at(directory, best_step)
         except DamageError as error:
@@ -135,9 +138,9 @@ class Checkpoint:
     def step(self) -> int:
         return self.record["step"]
 
-    @property
-    def monitor(self) -> Monitor:
-        return Monitor(*self.record["monitor"])
+    @functools.cached_property
+    def description(self) -> RunDescription:
+        return RunDescription.from_json(self.record)
 
     @property
     def standing(self) -> Standing:
@@ -150,81 +153,103 @@ class Checkpoint:
         return self.directory.checkpoint(self.step)
 
     def read_progress(self, placement: Placement) -> Progress:
-        """All but the best run. Its Device values are those that the history shows at this step."""
+        """All but the best run."""
         for damage in self.lost_history:
             warn(f"{damage}. The run goes on without that series.")
         bookmark = None
         if (path := self.folder / bookmark_name(placement)).exists():
             stored = sealed.read_json(path)
             bookmark = Bookmark(**{name: tagged_json.decoded(stored[name]) for name in stored})
-        device_values = {
-            name.removeprefix("device/"): value
-            for name, value in self.history.at(self.step).items()
-            if name.startswith("device/")
-        }
         return Progress(
             **{name: self.record[name] for name in COUNTERS},
             history=self.history,
-            device_values=device_values,
+            device_values=self._device_values(),
+            offset=Offset(**self.record["offset"]),
             tally=tagged_json.decoded(self.record["tally"]),
             bookmark=bookmark,
             standing=self.standing,
             timing=Timing(**self.record.get("timing", {})),
         )
 
-    def read_state(self, layout: ArrayLayout, like: TrainState) -> TrainState:
-        """The arrays, placed as those of `like`. A list that format 1 lacks comes back empty."""
-        templates = layout.sections(like)
+    def names(self, section: str) -> list[str]:
+        """The paths of a section's arrays. A section that it lacks has none."""
+        return [entry["name"] for entry in self._located(section)[1].get(section, [])]
+
+    def other_arrays(self, layout: ArrayLayout, like: TrainState) -> list[str]:
+        """How its state differs from `like` in structure. Orbax would cast a dtype silently."""
+        sections = layout.sections(like).items()
         index = self.record["arrays"]
-        if layout.optimizer is None:
-            index = index | {"params": index.get("prescribed", index["params"])}
-        templates = {name: named for name, named in templates.items() if name in index}
-        arrays = self._read(self.folder, index, templates, layout.placement)
+        return [
+            p for name, named in sections if name in index for p in _problems(name, index, named)
+        ]
+
+    def read_state(self, layout: ArrayLayout, like: TrainState, on_host: bool) -> TrainState:
+        """The arrays, placed as those of `like`. A list that format 1 lacks comes back empty."""
+        index = self.record["arrays"]
+        places = {
+            name: None if on_host else getattr(like, name)
+            for name in layout.sections(like)
+            if name in index
+        }
+        arrays = read_arrays(self.folder / ARRAYS, index, places, layout.placement)
         return TrainState(*(arrays.get(name, []) for name in TrainState._fields))
 
-    def read_frozen(self, layout: ArrayLayout, given: Sequence[Array]) -> list[Array] | None:
-        """The frozen arrays. `None` if theirs are damaged, but those given are the same."""
-        folder = self.folder
-        index = self.record["arrays"]
-        if "frozen" not in index:
-            folder = self.directory.frozen
-            try:
-                sealed.verify(folder)
-            except DamageError as error:
-                problem = f"The frozen weights are damaged: {error}."
-                stored = self.record["frozen_crc32"]
-                if stored is None or stored != checksum_if_readable(given):
-                    raise DamageError(f"{problem} Pass a model that holds the same.") from None
-                warn(f"{problem} Using the model's, which are the same.")
-                return None
-            index = sealed.read_json(folder / FROZEN_INDEX)
-        if not (index["frozen"] or given):
+    def read_section(self, section: str, placement: Placement, like: Places = None) -> list[Any]:
+        """One section's arrays, placed as `like` or else in host memory.
+
+        Raises:
+            DamageError: They are stored apart, and that folder is not whole.
+        """
+        folder, index = self._located(section)
+        if not index.get(section):
             return []
-        templates = {"frozen": layout.frozen(given)}
-        return self._read(folder, index, templates, layout.placement)["frozen"]
+        return read_arrays(folder / ARRAYS, index, {section: like}, placement)[section]
 
-    def refuse_changes(self, before: Mapping[str, str], now: Mapping[str, str]) -> None:
-        """Raises `SetupError` if these two descriptions differ."""
-        if changed := differences(before, now):
-            shown = "; ".join(changed[:_MOST_CHANGES_SHOWN])
-            left = len(changed) - _MOST_CHANGES_SHOWN
-            more = f" And {left} more." if left > 0 else ""
-            raise SetupError(
-                f"{self.directory.path} holds a different run: {shown}.{more} "
-                "Undo the change, or choose another run_dir."
-            )
+    def read_named(self, section: str) -> dict[str, Any]:
+        """The same by path, in host memory."""
+        return dict(zip(self.names(section), self.read_section(section, Placement()), strict=True))
 
-    def _read(
-        self, folder: Path, index: Index, templates: Mapping[str, Named], placement: Placement
-    ) -> dict[str, list[Array]]:
-        """Checks the structure first, since Orbax would cast a wrong dtype silently."""
-        for section, named in templates.items():
-            before = _types_by_name(section, index[section])
-            now = _types_by_name(section, [described(*pair) for pair in named])
-            self.refuse_changes(before, now)
-            order = "the order of leaves"
-            self.refuse_changes({order: str(list(before))}, {order: str(list(now))})
-        return read_arrays(folder / ARRAYS, index, templates, placement)
+    def other_frozen(self, layout: ArrayLayout, like: Sequence[Any]) -> list[str]:
+        """As `other_arrays`. Raises `DamageError` if they are stored apart, and damaged."""
+        return _problems("frozen", self._located("frozen")[1], layout.frozen(like))
+
+    def had_frozen(self, arrays: Sequence[Array]) -> bool:
+        """Whether these are the frozen arrays that it was saved with."""
+        stored = self.record["frozen_crc32"]
+        return stored is not None and stored == checksum_if_readable(arrays)
+
+    def folder_of(self, section: str) -> Path:
+        """Its own, or the one that it shares with other checkpoints."""
+        if section in self.record["apart"]:
+            return self.directory.path / apart.Reference(*self.record["apart"][section]).folder
+        return self.folder
+
+    def _located(self, section: str) -> tuple[Path, Index]:
+        if section not in self.record["apart"]:
+            return self.folder, self.record["arrays"]
+        if section not in self._verified:
+            reference = apart.Reference(*self.record["apart"][section])
+            self._verified[section] = apart.verified_index(self.directory, reference)
+        return self.folder_of(section), self._verified[section]
+
+    @functools.cached_property
+    def _verified(self) -> dict[str, Index]:
+        return {}
+
+    def _device_values(self) -> dict[str, Any]:
+        if self.record["device_values"] is not None:
+            stored = tagged_json.decoded(self.record["device_values"])
+            return {name: np.asarray(value) for name, value in stored.items()}
+        row = self.history.at(self.step)
+        names = [name for name in row if name.startswith("device/")]
+        return {name.removeprefix("device/"): row[name] for name in names}
+
+
+def _problems(section: str, index: Index, named: Named) -> list[str]:
+    before = _types_by_name(section, index[section])
+    now = _types_by_name(section, [described(*pair) for pair in named])
+    order = "the order of leaves"
+    return differences(before, now) or differences({order: str([*before])}, {order: str([*now])})
 
 
 def _types_by_name(section: str, entries: Sequence[Mapping[str, Any]]) -> dict[str, str]:

@@ -7,10 +7,13 @@ from typing import Any
 from jaxtyping import Array
 
 from .._core.placement import Placement
+from .._experiment.parts import Part
 from .._progress.monitor import Monitor
+from .._progress.position import DataShape
 from .._step.finite import is_inexact
 from .._step.state import TrainState
 from .arrays import Named
+from .fields import Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,9 @@ class RunDescription:
         choices: What a resume may change, and then reports.
         hyperparameters: The optimizers' injected numbers by position, `None` where they vary.
         settings: The settings and the experiment's fields.
-        report: The binding report.
+        keywords: The names of the settings that were given as keywords.
+        data: How it cuts its data into steps.
+        basis: A checksum of what the monitored value depends on, which format 1 lacks.
     """
 
     run_id: str
@@ -37,6 +42,39 @@ class RunDescription:
     choices: Mapping[str, str]
     hyperparameters: Mapping[int, float | None]
     settings: Mapping[str, Any]
+    keywords: Sequence[str]
+    data: DataShape
+    basis: str | None
+
+    def as_json(self) -> dict[str, Any]:
+        numbers = {str(i): repr(value) for i, value in self.hyperparameters.items()}
+        return {**vars(self), "hyperparameters": numbers, "data": self.data._asdict()}
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "RunDescription":
+        """From a record that holds `as_json`, among other things."""
+        own = {field.name: record[field.name] for field in dataclasses.fields(cls)}
+        numbers = own["hyperparameters"].items()
+        own["hyperparameters"] = {int(i): None if v == "None" else float(v) for i, v in numbers}
+        own["monitor"] = Monitor(*own["monitor"])
+        own["data"] = DataShape(**own["data"])
+        return cls(**own)
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """All but the weights that make the saved model the function that it is.
+
+    Attributes:
+        fields: A record of each field of the experiment.
+        arrays: The Device arrays that those refer to.
+        parts: The parts of the model and of the fields that are not arrays.
+        report: The binding report.
+    """
+
+    fields: Mapping[str, Record]
+    arrays: Named
+    parts: Mapping[str, Part]
     report: str
 
 

@@ -14,6 +14,7 @@ from . import sealed
 from .sealed import DamageError
 
 FORMAT = 2
+RECORD = "checkpoint.json"
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _REPORT_OPENINGS = (b"Schedule ", b"No schedules.")
@@ -53,7 +54,7 @@ class RunDirectory:
     def holds_a_run(self) -> bool:
         """Whether `run.json`, or failing that a checkpoint, shows that a run was started here."""
         return bool(self.run_id()) or any(
-            map(self._run_id_in, self.checkpoints.glob("*/checkpoint.json"))
+            map(self._run_id_in, self.checkpoints.glob(f"*/{RECORD}"))
         )
 
     def _run_id_in(self, path: Path) -> str | None:

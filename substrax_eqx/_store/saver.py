@@ -17,11 +17,12 @@ from jaxtyping import Array
 from .._compile.program import DONATED_BYTES
 from .._core.arrays import is_key, total_bytes
 from .._core.errors import SetupError
+from .._progress.log_rows import rows_of
 from .._progress.snapshot import Progress, Snapshot
 from .._step.state import TrainState
-from ..loggers import JSONLines, Logger, RunInfo
-from . import sealed
-from .description import ArrayLayout, RunDescription
+from ..loggers import JSONLines, RunInfo
+from . import apart, sealed
+from .description import ArrayLayout, Provenance, RunDescription
 from .directory import FORMAT, RunDirectory
 from .history_files import HistoryWriter
 from .writer import CheckpointWriter
@@ -51,6 +52,13 @@ class _Metrics(JSONLines):
     def start(self, info: RunInfo) -> None:
         self.open_after(info.step)
 
+    def catch_up(self, progress: Progress, after: int, every: int) -> None:
+        """Writes the rows of steps that were trained before the run had this directory."""
+        self.open_after(after)
+        with contextlib.closing(self):
+            for step, row in sorted(rows_of(progress.history, after, every, progress.step).items()):
+                self.log(step, row)
+
 
 class Saver:
     """Owns a run's directory during one `train`.
@@ -58,10 +66,12 @@ class Saver:
     Args:
         directory: Where to write.
         description: What each checkpoint says of the run.
+        provenance: What it says of the experiment and the model.
         layout: The names of its arrays.
         frozen: The arrays that no step changes.
         types: The types of its state.
         keep: How many checkpoints stay beside the latest.
+        log_every: Steps between the rows of its log.
 
     Attributes:
         logger: Writes the directory's log.
@@ -71,15 +81,19 @@ class Saver:
         self,
         directory: RunDirectory,
         description: RunDescription,
+        provenance: Provenance,
         layout: ArrayLayout,
         *,
         frozen: Sequence[Array],
         types: TrainState,
         keep: int,
+        log_every: int,
     ) -> None:
-        self.logger: Logger = _Metrics(directory.metrics)
+        self.logger = _Metrics(directory.metrics)
         self._directory = directory
         self._description = description
+        self._provenance = provenance
+        self._log_every = log_every
         self._layout = layout
         self._frozen = frozen
         self._types = types
@@ -100,7 +114,7 @@ class Saver:
         with self._cluster.together():
             if self._cluster.is_leader:
                 resources.enter_context(directory.locked())
-                self._claim(progress.step)
+                self._claim(progress)
         resources.enter_context(self._worker)
         step = max(directory.steps(), default=0)
         self._saved = min(_Moment.of(progress), _Moment(step, step, step, 0))
@@ -108,8 +122,21 @@ class Saver:
             directory.history, progress.history, max(directory.steps(), default=-1)
         )
         self._writer = CheckpointWriter(
-            directory, self._description, self._layout, self._frozen, history
+            directory, self._description, self._provenance, self._layout, self._frozen, history
         )
+
+    def save_alone(self, snapshot: Snapshot) -> None:
+        """Opens the directory, writes this snapshot and its best, and closes it again."""
+        with contextlib.ExitStack() as resources:
+            self.open(snapshot.progress, resources)
+            best = snapshot.progress.best
+            is_missing = best is not None and self._saved.step < best.progress.step
+            earlier = (
+                [best]
+                if best and is_missing and best.progress.step < snapshot.progress.step
+                else []
+            )
+            self._write([*earlier, snapshot])
 
     @property
     def is_open(self) -> bool:
@@ -168,15 +195,16 @@ class Saver:
         """Until the last save is over. Raises what it raised."""
         self._job.result()
 
-    def _claim(self, step: int) -> None:
+    def _claim(self, progress: Progress) -> None:
+        step = progress.step
         directory = self._directory
         description = self._description
         if directory.run_id() not in (None, description.run_id):
             raise SetupError(f"{directory.path} now holds another run. Choose another run_dir.")
-        if (latest := max(directory.steps(), default=0)) > step:
+        if (latest := max(directory.steps(), default=-1)) > step:
             raise SetupError(
                 f"{directory.path} holds this run up to step {latest}, which training again from "
-                f"step {step} would overwrite. To branch, pass model=run.model and a new run_dir."
+                f"step {step} would overwrite. To branch, use run.replace(run_dir=...)."
             )
         info = {
             "format": FORMAT,
@@ -186,14 +214,10 @@ class Saver:
             "versions": _versions(),
         }
         with sealed.explaining(f"write to {directory.path}"):
-            if (
-                not directory.steps()
-            ):  # An attempt that saved no step may have frozen other weights.
-                sealed.remove(directory.frozen)
-                if directory.frozen.exists():
-                    directory.set_aside(directory.frozen)
             sealed.write_json(directory.info, info)
-            sealed.write_text(directory.report, description.report + "\n")
+            sealed.write_text(directory.report, self._provenance.report + "\n")
+            if step > max(latest, 0):
+                self.logger.catch_up(progress, latest, self._log_every)
 
     def _make_buffer(self) -> None:
         def touched(like: jax.ShapeDtypeStruct) -> np.ndarray | jax.ShapeDtypeStruct:
@@ -224,12 +248,16 @@ class Saver:
 
         def rank(step: int) -> tuple[float, int]:
             value = progress.history.at(step).get(monitor.series_in(progress.history))
-            cost = monitor.cost(None if value is None else float(value))
+            cost = math.inf
+            if value is not None and step >= progress.standing.since:
+                cost = monitor.cost(float(value))
             return cost, (step if math.isfinite(cost) else -step)
 
         surplus = set(sorted(self._directory.steps(), key=rank)[self._keep :])
         for step in surplus - {progress.step, progress.standing.best_step}:
             sealed.remove(self._directory.checkpoint(step))
+        assert self._writer is not None
+        apart.remove_unused(self._directory, list(self._writer.references.values()))
 
 
 def _versions() -> dict[str, str]:

@@ -93,9 +93,11 @@ def seal(folder: Path) -> None:
     flush(folder.parent)
 
 
-def verify(folder: Path) -> None:
-    """Raises `DamageError`, naming the file, unless the folder is as it was sealed."""
+def verify(folder: Path, only: str | None = None) -> None:
+    """Raises `DamageError`, naming the file, unless the folder, or `only`, is as sealed."""
     for name, expected in _manifest(folder).items():
+        if only not in (None, name):
+            continue
         path = folder / name
         if not path.is_file():
             raise DamageError(f"{path} is missing")

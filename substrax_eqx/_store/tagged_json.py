@@ -75,7 +75,8 @@ def _encoded_array(value: Any) -> Any:
     array = as_array(value)
     if not isinstance(array, np.ndarray):
         raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
-    content = [array.dtype.str, list(array.shape), _encoded_text(array.tobytes())]
+    dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str  # As bfloat16 is.
+    content = [dtype, list(array.shape), _encoded_text(array.tobytes())]
     if isinstance(value, np.ndarray | np.generic):
         return {"numpy": content}
     return {"torch": content}

@@ -12,14 +12,14 @@ from jaxtyping import Array
 from .._core.arrays import total_bytes
 from .._data.stream import Bookmark
 from .._progress.snapshot import Progress, Snapshot
-from . import sealed, tagged_json
-from .arrays import Index, checksum_if_readable, write_arrays
-from .checkpoint import ARRAYS, COUNTERS, FROZEN_INDEX, RECORD, bookmark_name
-from .description import ArrayLayout, RunDescription
-from .directory import FORMAT, RunDirectory
+from . import apart, sealed, tagged_json
+from .arrays import Index, Named, checksum_if_readable, write_arrays
+from .checkpoint import ARRAYS, COUNTERS, bookmark_name
+from .description import ArrayLayout, Provenance, RunDescription
+from .directory import FORMAT, RECORD, RunDirectory
 from .history_files import HistoryWriter
 
-_FROZEN_APART_BYTES = 1 << 20  # Less is cheap to repeat, which keeps each checkpoint independent.
+_APART_BYTES = 1 << 20  # Less is cheap to repeat, which keeps each checkpoint independent.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class CheckpointWriter:
 
     directory: RunDirectory
     description: RunDescription
+    provenance: Provenance
     layout: ArrayLayout
     frozen: Sequence[Array]
     history: HistoryWriter
@@ -39,10 +40,11 @@ class CheckpointWriter:
         if self.layout.prescribed is not None:  # So that a load needs no optimizer.
             weights = self.layout.prescribed(state)
             sections["prescribed"] = list(zip(self.layout.model, weights, strict=False))
-        if total_bytes(self.frozen) > _FROZEN_APART_BYTES:
-            self._write_frozen_once()
-        else:
-            sections["frozen"] = self.layout.frozen(self.frozen)
+        for section, named in self._constants.items():
+            if section in self.references:
+                self._write_once(section, named)
+            else:
+                sections[section] = named
 
         folder = self.directory.checkpoint(progress.step)
         temporary = self._started(folder)
@@ -54,22 +56,35 @@ class CheckpointWriter:
                 sealed.write_json(temporary / RECORD, self._record(progress, index))
                 sealed.seal(folder)
 
+    @functools.cached_property
+    def references(self) -> dict[str, apart.Reference]:
+        """Where the sections are that its checkpoints share."""
+        cluster = self.layout.placement.cluster
+        return {
+            section: apart.find(self.directory, section, apart.key_of(named, cluster))
+            for section, named in self._constants.items()
+            if total_bytes([array for _, array in named]) > _APART_BYTES
+        }
+
+    @property
+    def _constants(self) -> dict[str, Named]:
+        return {"frozen": self.layout.frozen(self.frozen), "fields": self.provenance.arrays}
+
     def _record(self, progress: Progress, index: Index) -> dict[str, Any]:
-        description = self.description
         return {
             "format": FORMAT,
             **{name: getattr(progress, name) for name in COUNTERS},
+            "offset": progress.offset._asdict(),
             "standing": dataclasses.asdict(progress.standing),
+            "device_values": tagged_json.encoded(dict(progress.device_values)),
             "timing": dict(progress.timing),
             "tally": tagged_json.encoded(dict(progress.tally)),
-            "run_id": description.run_id,
-            "total_steps": description.total_steps,
-            "monitor": description.monitor,
-            "identity": description.identity,
-            "choices": description.choices,
-            "hyperparameters": {str(i): repr(v) for i, v in description.hyperparameters.items()},
+            **self.description.as_json(),
+            "fields": self.provenance.fields,
+            "parts": self.provenance.parts,
             "history": self.history.append(progress.history),
             "arrays": index,
+            "apart": self.references,
             "frozen_crc32": self._frozen_checksum,
         }
 
@@ -77,17 +92,17 @@ class CheckpointWriter:
     def _frozen_checksum(self) -> int | None:
         return checksum_if_readable(self.frozen)
 
-    def _write_frozen_once(self) -> None:
-        folder = self.directory.frozen
+    def _write_once(self, section: str, named: Named) -> None:
+        reference = self.references[section]
+        folder = self.directory.path / reference.folder
         placement = self.layout.placement
         if placement.cluster.any(folder.exists()):
             return
         temporary = self._started(folder)
-        sections = {"frozen": self.layout.frozen(self.frozen)}
-        index = write_arrays(temporary / ARRAYS, sections, placement)
+        index = write_arrays(temporary / ARRAYS, {section: named}, placement)
         with placement.cluster.together():
             if placement.cluster.is_leader:
-                sealed.write_json(temporary / FROZEN_INDEX, index)
+                sealed.write_json(temporary / apart.INDEX, {**index, "key": reference.key})
                 sealed.seal(folder)
 
     def _started(self, folder: Path) -> Path:

@@ -149,9 +149,10 @@ class OptimizerDescription:
     @property
     def statics(self) -> object:
         """What a trace reads from it beside its leaves. Equal for two that trace alike."""
-        recipe = self.optimizer.blueprint.recipe
+        blueprint = self.optimizer.blueprint
+        recipe = blueprint.recipe
         if recipe is None:
-            return self.optimizer.blueprint  # It equals no other.
+            return blueprint.given, blueprint.trained
         groups = [(name, _statics_of(group)) for name, group in recipe.groups.items()]
         return list(recipe.clip), recipe.dtype, sorted(recipe.non_trainable), groups
 

@@ -164,3 +164,16 @@ def test_needs_forward_and_a_batch_axis(tmp_path):
         sx.setup(NoForward(), batches(), model=mlp(jax.random.key(0))).export(tmp_path, EXAMPLE)
     with pytest.raises(sx.SetupError, match="batch axis"):
         with_forward(lambda model, batch: batch).export(tmp_path, np.float32(1))
+
+
+def test_trained_weights_alone(tmp_path):
+    class Adapter(Regression):
+        def param_groups(self):
+            return {"base": sx.optim.ParamGroup(sx.optim.PathContains("0"), ratio=0)}
+
+    run = sx.setup(Adapter(), batches())
+    run.export(tmp_path, weights="trained")
+    assert [path.name for path in tmp_path.iterdir()] == ["weights.safetensors"]
+    weights = load_file(tmp_path / "weights.safetensors")
+    assert sorted(weights) == ["layers.1.bias", "layers.1.weight"]
+    np.testing.assert_array_equal(weights["layers.1.weight"], run.model.layers[1].weight)

@@ -92,7 +92,6 @@ def narrow(model):
     [
         (lambda: {"experiment": Regression(width=4)}, "GraphConst width was 8, and is now 4"),
         (lambda: {"seed": 1}, "seed was 0, and is now 1"),
-        (lambda: {"accum": 2}, "accum was 1, and is now 2"),
         (lambda: {"optimizer": OptimizerConfig(learning_rate=0.1)}, "was sgd, and is now adam"),
         (lambda: {"model": mlp(jax.random.key(0), 4)}, r"weight was float32\[8, 3\].*\[4, 3\]"),
         (lambda: {"model": narrow(mlp(jax.random.key(0)))}, "was float32.* now bfloat16"),

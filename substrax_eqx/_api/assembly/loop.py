@@ -35,8 +35,9 @@ from ..._step.state import Context
 from ..._store.directory import RunDirectory
 from ..._store.saver import Saver
 from ...loggers import RunInfo
-from .description import array_layout, run_description
+from .description import array_layout, provenance, run_description
 from .plan import Plan
+from .report import report
 
 SKIP_LIMIT = 100
 
@@ -85,7 +86,7 @@ def first_carry(plan: Plan, start: Snapshot) -> Carry:
 
 
 def engine_for(
-    plan: Plan, carry: Carry, context: Context, step: int, members: int | None = None
+    plan: Plan, carry: Carry, context: Context, start: Progress, members: int | None = None
 ) -> Engine:
     """With `members`, the carry and the context are those of that many runs, stacked."""
     return Engine(
@@ -93,7 +94,8 @@ def engine_for(
         carry,
         context,
         plan.placement,
-        step=step,
+        step=start.step,
+        key_offset=start.offset.keys,
         accum=plan.horizon.accum,
         streak_limit=streak_limit(plan),
     )
@@ -127,12 +129,12 @@ def trainee_for(
         stopwatch=session.stopwatch,
     )
     stager = Stager(
-        source=plan.data.source,
+        source=plan.data.source.shifted(start.offset.rows),
         scheduler=Scheduler(plan.schedules, plan.horizon.total, plan.placement),
         accum=plan.horizon.accum,
         signals=session.signals,
         stopwatch=session.stopwatch,
-        steady_from=_steady_from(plan),
+        steady_from=_steady_from(plan, start),
     )
     tallying = _tallying(plan)
     observers = [tallying, *_observers(plan, start, session, callback_argument)]
@@ -155,6 +157,7 @@ def _observers(
     observers: list[Observer] = [StepLimit(session.last_step)]
     awaits_validation = False
     first_validation = 0
+    validating = None
     if plan.data.validation is not None:
         validating = Validating(
             plan.evaluator,
@@ -167,8 +170,8 @@ def _observers(
         awaits_validation = validating.is_due(start)
         first_validation = validating.next_step(start.step)
         observers.append(validating)
-    ranking = Ranking(plan.monitor, plan.schedules.on_plateau)
-    if plan.data.validation is not None or settings["monitor"]:
+    ranking = Ranking(plan.monitor, settings["min_delta"], plan.schedules, validating)
+    if plan.is_monitored:
         observers.append(ranking)  # Before the callbacks, which may ask for the best.
     is_unfinished = awaits_validation
     if callbacks := settings["callbacks"]:
@@ -194,16 +197,19 @@ def _recorders(plan: Plan, start: Progress, logged: int, signals: Signals) -> li
     if plan.directory is None and not loggers and plan.placement.cluster.is_alone:
         return []
     description = run_description(plan)
-    info = RunInfo(logged, description.report, description.settings, plan.directory, plan.run_id)
+    text = report(plan)
+    info = RunInfo(logged, text, description.settings, plan.directory, plan.run_id)
     if plan.directory is None:
         return [Logging(loggers, settings["log_every"], info, signals)]
     saver = Saver(
         RunDirectory(plan.directory),
         description,
+        provenance(plan.task, plan.run_id, text),
         array_layout(plan.task, plan.optimizers),
         frozen=plan.evaluator.context.frozen,
         types=plan.training.carry_types.state,
         keep=settings["keep"],
+        log_every=settings["log_every"],
     )
     logging = Logging(
         [saver.logger, *loggers], settings["log_every"], info, signals, exact=saver.logger
@@ -212,13 +218,13 @@ def _recorders(plan: Plan, start: Progress, logged: int, signals: Signals) -> li
     return [saving, logging]
 
 
-def _steady_from(plan: Plan) -> int:
+def _steady_from(plan: Plan, start: Progress) -> int:
     """The first step at which a line search may trust the gradient that it stored."""
     rule = plan.training.rule
     has_batches = bool(plan.data.source.first.form.leaves)
     varies = has_batches or plan.task.is_stateful or rule.keywords & {"key", "step"}
     if not rule.reuses_gradients or varies:
         return NEVER
-    if plan.changes:  # The first step after them must take its own gradient.
-        return plan.resumed_at + 2
-    return plan.resumed_at
+    if start.changed_at == start.step:  # The first step after a change takes its own gradient.
+        return start.step + 2
+    return 0

@@ -42,6 +42,14 @@ class BuiltModel:
     def is_abstract(self) -> bool:
         return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.model))
 
+    def as_types(self) -> "BuiltModel":
+        """Without its arrays, whose memory is then free."""
+        model, state = jax.tree.map(
+            lambda leaf: abstract(leaf) if is_array_or_type(leaf) else leaf,
+            (self.model, self.layer_state),
+        )
+        return dataclasses.replace(self, model=model, layer_state=state)
+
 
 def root_keys(seed: int) -> tuple[PRNGKeyArray, PRNGKeyArray]:
     """The key of `build_model`, and the one that every hook's key derives from."""
@@ -54,6 +62,11 @@ def obtain_model(experiment: Experiment, settings: Settings) -> BuiltModel:
     # Under FSDP the whole model may not fit on one device, so it starts in host memory.
     with jax.default_device("cpu") if settings["fsdp"] else contextlib.nullcontext():
         model, state = _model_and_state(experiment, settings)
+    return placed_model(model, state, settings)
+
+
+def placed_model(model: PyTree, state: PyTree, settings: Settings) -> BuiltModel:
+    """A model and its layer state, on the devices that the settings choose."""
     placement = Placement.of(settings["mesh"], settings["fsdp"], model)
     placement.cluster.check_same({"the model's initial weights (from seed= or model=)": model})
     return BuiltModel(

@@ -47,22 +47,36 @@ Rebind: TypeAlias = Callable[[list[Binding], Binder], list[Binding]]
 """Lets a sweep or a trial change a run's bindings, given the means to bind keys of its own."""
 
 
+def unchanged(bindings: list[Binding], binder: Binder) -> list[Binding]:
+    """The `Rebind` of an ordinary run."""
+    return bindings
+
+
 @dataclasses.dataclass(frozen=True)
 class RunData:
-    """A run's loaders, opened."""
+    """A run's training loader, and its loaders opened."""
 
+    loader: object
     source: BatchSource
     validation: Sequence[ValidationSet] | None
 
     @classmethod
-    def opened(cls, loader: object, settings: Settings, placement: Placement) -> "RunData":
+    def opened(
+        cls,
+        loader: object,
+        settings: Settings,
+        placement: Placement,
+        *,
+        source: BatchSource | None = None,
+        validation: Sequence[ValidationSet] | None = None,
+    ) -> "RunData":
+        """`source` and `validation` are those that are open already."""
         with placement.cluster.together():
-            source = open_source(loader, settings["seed"], placement)
-            validation = None
-            if settings["val"] is not None:
+            source = source or open_source(loader, settings["seed"], placement)
+            if validation is None and settings["val"] is not None:
                 validation = open_validation(settings["val"], placement, source.first.form)
         placement.cluster.check_same(_agreed_on(settings, source, loader))
-        return cls(source, validation)
+        return cls(loader, source, validation)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,25 +88,27 @@ class Plan:
         horizon: The run's length.
         data: Its loaders.
         schedules: Its schedules.
+        rebind: What a sweep changes in them.
+        optimizers: The structure of its optimizers.
         training: The programs of its step.
         evaluator: The programs of evaluation, with the arrays that no step changes.
         directory: `run_dir`, made absolute in case the working directory changes.
         ties: The arrays that the model held at several paths.
         run_id: The same in every process that trains or resumes this run.
-        resumed_at: The step of the checkpoint that it was resumed from.
-        changes: What differs from that checkpoint's run.
+        changes: What differs from the run that it goes on from, after a resume or `replace`.
     """
 
     chosen: ChosenSettings
     horizon: Horizon
     data: RunData
     schedules: BoundSchedules
+    rebind: Rebind
+    optimizers: Optimizers
     training: TrainingPrograms
     evaluator: Evaluator
     directory: Path | None
     ties: Sequence[Tie]
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
-    resumed_at: int = 0
     changes: Sequence[str] = ()
 
     @property
@@ -112,12 +128,12 @@ class Plan:
         return self.task.placement
 
     @property
-    def optimizers(self) -> Optimizers:
-        return self.training.rule.optimizers
-
-    @property
     def monitor(self) -> Monitor:
         return Monitor.of(self.settings["monitor"], set_names(self.settings["val"]))
+
+    @property
+    def is_monitored(self) -> bool:
+        return self.data.validation is not None or self.settings["monitor"] is not None
 
     @property
     def may_monitor_a_callback(self) -> bool:
@@ -156,6 +172,11 @@ def check_experiment(experiment: object) -> None:
     check_hooks(experiment)
 
 
+def directory_of(settings: Settings) -> Path | None:
+    run_dir = settings["run_dir"]
+    return None if run_dir is None else Path(run_dir).expanduser().absolute()
+
+
 def numerics_of(settings: Settings) -> Numerics:
     return Numerics(
         autocasts=settings["precision"] == "bfloat16",
@@ -169,11 +190,13 @@ def make_plan(
     chosen: ChosenSettings,
     built: BuiltModel,
     data: RunData,
-    rebind: Rebind = lambda bindings, binder: bindings,
+    rebind: Rebind = unchanged,
+    shift: int = 0,
 ) -> tuple[Plan, Snapshot]:
     """Resolves everything, and traces no hook yet.
 
     For a model of mere types, the snapshot's state is of types too, and nothing large is allocated.
+    `shift` is that of `Horizon`.
     """
     settings = chosen.values
     horizon = Horizon.of(
@@ -181,6 +204,7 @@ def make_plan(
         max_steps=settings["max_steps"],
         accum=settings["accum"],
         batches=data.source.length,
+        shift=shift,
     )
     entries = settings["schedules"]
     keys = read_keys(experiment.schedules() if entries is None else entries)
@@ -211,17 +235,18 @@ def make_plan(
         state = with_average(task, state, weight=0)
 
     rule = mode.rule(task, optimizers)
-    run_dir = settings["run_dir"]
     plan = Plan(
         chosen=chosen,
         horizon=horizon,
         data=data,
         schedules=schedules,
+        rebind=rebind,
+        optimizers=rule.optimizers,
         training=TrainingPrograms(
             rule, state, slots=schedules.slots, rows=schedules.rows, accum=settings["accum"]
         ),
         evaluator=Evaluator(task, context, InferencePrograms(task, optimizers)),
-        directory=None if run_dir is None else Path(run_dir).expanduser().absolute(),
+        directory=directory_of(settings),
         ties=built.ties,
     )
     progress = Progress(device_values=schedules.device_constants, bookmark=data.source.start)

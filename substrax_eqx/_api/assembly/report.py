@@ -34,7 +34,7 @@ def report(plan: Plan) -> str:
         *field_lines(plan.experiment),
         _fact("No gradient", _summarised(plan.buffers)),
         _fact("Kept from decay", _summarised(undecayed)),
-        *(_fact("Changed", [change]) for change in plan.changes),
+        *change_lines(plan.changes),
     ]
     return "\n\n".join([_schedules(plan), _groups(plan), "\n".join(filter(None, facts))])
 
@@ -46,6 +46,10 @@ def field_lines(experiment: Experiment) -> list[str]:
         names = names_marked(type(experiment), marker)
         lines.append(_fact(marker.value, [f"{n}={shown_field(experiment, n)}" for n in names]))
     return lines
+
+
+def change_lines(changes: Sequence[str]) -> list[str]:
+    return [_fact("Changed", [change]) for change in changes]
 
 
 def _fact(label: str, items: Sequence[str]) -> str:
@@ -94,7 +98,7 @@ def _group_row(site: Site, plan: Plan) -> dict[str, str]:
         return row | {"rule": "optax"}
     if row["decay"] != _ABSENT:
         row["anchor"] = rule.anchor
-    return row | {"ratio": f"{rule.ratio:g}", "rule": rule.name}
+    return row | {"ratio": f"{rule.ratio:g}", "rule": rule.name + ", ascending" * rule.maximize}
 
 
 def _value(site: Site, field: str, plan: Plan) -> str:
@@ -132,7 +136,7 @@ def _horizon(plan: Plan) -> str:
     horizon = plan.horizon
     text = _counted(horizon.total, "step", "steps")
     if horizon.batches is not None:
-        epochs = horizon.total * horizon.accum / horizon.batches
+        epochs = (horizon.total * horizon.accum + horizon.shift) / horizon.batches
         text += f": {_counted(round(epochs, 3), 'epoch', 'epochs')}"
         text += f" of {_counted(horizon.batches, 'batch', 'batches')}"
         if left_out := plan.data.source.left_out:

@@ -1,191 +1,196 @@
-"""Starting from a run directory: to train on, or to load for inference."""
+"""Starting in a run directory: afresh, or with `resume` from its latest checkpoint."""
 
 import contextlib
 import dataclasses
 import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
+from ..._core.cluster import Cluster
 from ..._core.errors import SetupError, differences, import_extra, warn
-from ..._core.trees import dotted, paths_of
-from ..._experiment.describe import graph_constants
+from ..._core.names import VALIDATION
+from ..._experiment.chosen import ChosenSettings
 from ..._experiment.experiment import Experiment
-from ..._experiment.settings import Settings
-from ..._loop.evaluation import Evaluator
+from ..._experiment.parts import changed_parts
 from ..._progress.snapshot import Progress, Snapshot
-from ..._step.optimizers import Optimizers
-from ..._step.programs import InferencePrograms
 from ..._step.state import TrainState
 from ..._step.task import Task
-from ..._store import tagged_json
 from ..._store.checkpoint import Checkpoint
+from ..._store.description import ArrayLayout
 from ..._store.directory import RunDirectory
-from ..._store.migration import UNKNOWN
 from ..._store.sealed import DamageError
-from .description import array_layout, choices, identity, in_todays_terms
-from .model import obtain_model, root_keys
-from .plan import Plan, numerics_of, with_average
+from .continuing import Past, continued, placed_in_data, refuse_changes
+from .description import array_layout, identity, in_todays_terms, parts
+from .model import BuiltModel, obtain_model
+from .plan import Plan, Rebind, RunData, make_plan, with_average
+
+_ADVICE = "Undo the change, or choose another run_dir."
 
 
-def open_directory(plan: Plan, fresh: Snapshot) -> tuple[Plan, Snapshot]:
-    """Checks that the run may use its directory, and with `resume` continues from it."""
-    if plan.directory is None:
-        return plan, fresh
+class Found(NamedTuple):
+    """What a run finds in its directory."""
+
+    run_id: str | None = None
+    checkpoint: Checkpoint | None = None
+
+
+@contextlib.contextmanager
+def inspecting(path: Path | None, cluster: Cluster, *, may_resume: bool) -> Iterator[Found]:
+    """Checks that a run may use this directory, and holds its lock meanwhile."""
+    if path is None:
+        yield Found()
+        return
     if importlib.util.find_spec("orbax") is None:  # Imported later, off the training thread.
         import_extra("orbax.checkpoint", "checkpoint")
-    directory = RunDirectory(plan.directory)
-    cluster = plan.placement.cluster
     if cluster.is_alone and jax.process_index() > 0:
         raise SetupError(
             f"Process {jax.process_index()} trains alone, and under jax.distributed Orbax saves "
             "such a run only from process 0. Pass mesh='all' for one run in all processes, or "
             "start separate runs without jax.distributed."
         )
+    directory = RunDirectory(path)
     with contextlib.ExitStack() as stack:
         with cluster.together():
             if cluster.is_leader:
                 stack.enter_context(directory.locked())
         with cluster.together():
             run_id = directory.run_id()
-            steps = directory.steps()
-            if directory.holds_a_run() and not plan.settings["resume"]:
+            has_checkpoints = bool(directory.steps())
+            if directory.holds_a_run() and not may_resume:
                 raise SetupError(
                     f"{directory.path} already holds a run. Pass resume=True to continue it, or "
                     "choose another run_dir."
                 )
-        if not steps:
-            return dataclasses.replace(plan, run_id=run_id or plan.run_id), fresh
-        checkpoint = Checkpoint.latest(directory)
-        plan, snapshot = _resumed(plan, fresh, checkpoint)
-        damaged = [directory.checkpoint(step) for step in steps if step > checkpoint.step]
-        with cluster.together():  # So nothing moves while another process reads.
-            evaluator = _with_saved_frozen(plan.evaluator, checkpoint)
-        if evaluator is plan.evaluator and directory.frozen.exists():
-            damaged.append(directory.frozen)
-        with cluster.together():
-            for folder in damaged if cluster.is_leader else ():
-                directory.set_aside(folder)
-    return dataclasses.replace(plan, evaluator=evaluator, run_id=run_id or plan.run_id), snapshot
+        yield Found(run_id, Checkpoint.latest(directory) if has_checkpoints else None)
 
 
-def _resumed(plan: Plan, fresh: Snapshot, checkpoint: Checkpoint) -> tuple[Plan, Snapshot]:
-    record = checkpoint.record
-    plan = dataclasses.replace(plan, run_id=record["run_id"])  # It salts the secrets' fingerprints.
+def plan_resume(
+    experiment: Experiment,
+    chosen: ChosenSettings,
+    types: BuiltModel,
+    data: RunData,
+    checkpoint: Checkpoint,
+    rebind: Rebind,
+) -> tuple[Plan, Snapshot]:
+    """Plans from the model's types, so the state that is read is the only one on the device."""
+    before = checkpoint.description
+    progress = _progress_of(checkpoint, data, chosen, types)
+    try:
+        plan, fresh = make_plan(experiment, chosen, types, data, rebind, progress.offset.batches)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        # The optimizer's `init`, or a group's filter, looks at the weights' values.
+        built = obtain_model(experiment, chosen.values)
+        plan, fresh = make_plan(experiment, chosen, built, data, rebind, progress.offset.batches)
+    plan = dataclasses.replace(plan, run_id=before.run_id)  # It salts the secrets' fingerprints.
     _check_same_run(plan, checkpoint)
-    state, progress = _read(checkpoint, plan, fresh)
-    for i, value in plan.schedules.hyperparameters.items():
-        if value is not None and repr(value) != record["hyperparameters"].get(str(i)):
-            state.optimizer[i] = fresh.state.optimizer[i]
 
-    best = _best(checkpoint, plan, fresh, Snapshot(state, progress))
-    # A field that no longer varies takes the value that it is given now.
-    varying = plan.schedules.varying_device_fields
-    applied = {name: value for name, value in progress.device_values.items() if name in varying}
-    device_values = {**fresh.progress.device_values, **applied}
-    progress = dataclasses.replace(progress, best=best, device_values=device_values)
+    layout = array_layout(plan.task, plan.optimizers)
+    state = read_state(checkpoint, plan.task, layout, fresh.state)
+    snapshot = Snapshot(state, progress)
+    best = _best(checkpoint, plan, layout, fresh.state, snapshot, types)
+    snapshot = Snapshot(state, dataclasses.replace(progress, best=best))
+    # The hooks' code and a streamed loader's data may have changed unseen, so a best is checked.
+    is_measurable = plan.data.validation is not None and plan.monitor.series in progress.history
+    is_measurable &= plan.monitor.series.startswith(VALIDATION)
+    plan, snapshot = continued(Past(before, snapshot), plan, fresh, doubts_scores=is_measurable)
 
-    now = choices(plan)
-    before = in_todays_terms(record["choices"], plan.experiment, plan.run_id)
-    before |= {name: now[name] for name in now if before.get(name) == UNKNOWN}
-    plan = dataclasses.replace(plan, resumed_at=checkpoint.step, changes=differences(before, now))
-    return plan, Snapshot(state, progress)
-
-
-def _check_same_run(plan: Plan, checkpoint: Checkpoint) -> None:
-    stored = in_todays_terms(checkpoint.record["identity"], plan.experiment, plan.run_id)
-    checkpoint.refuse_changes(stored, identity(plan))
-    if checkpoint.standing.best_step is not None:
-        before = {"monitor": " ".join(checkpoint.monitor)}
-        checkpoint.refuse_changes(before, {"monitor": " ".join(plan.monitor)})
-    if checkpoint.step > plan.horizon.total:
-        raise SetupError(
-            f"{checkpoint.directory.path} is at step {checkpoint.step}, past this run's horizon of "
-            f"{plan.horizon.total} steps. Lengthen the run, or read it with sx.load."
-        )
+    cluster = plan.placement.cluster
+    directory = checkpoint.directory
+    damaged = [directory.checkpoint(step) for step in directory.steps() if step > checkpoint.step]
+    with cluster.together():  # So nothing moves while another process reads.
+        frozen, is_damaged = read_frozen(checkpoint, plan.task, experiment, chosen)
+    if is_damaged and checkpoint.folder_of("frozen").exists():
+        damaged.append(checkpoint.folder_of("frozen"))
+    context = plan.evaluator.context._replace(frozen=frozen)
+    evaluator = dataclasses.replace(plan.evaluator, context=context)
+    with cluster.together():
+        for folder in damaged if cluster.is_leader else ():
+            directory.set_aside(folder)
+    return dataclasses.replace(plan, evaluator=evaluator), snapshot
 
 
-def _best(checkpoint: Checkpoint, plan: Plan, fresh: Snapshot, latest: Snapshot) -> Snapshot | None:
-    best_step = latest.progress.standing.best_step
-    if best_step == checkpoint.step:
-        best = latest
-    elif best_step in checkpoint.directory.steps():
-        try:
-            best = _read(Checkpoint.at(checkpoint.directory, best_step), plan, fresh)
-        except DamageError as error:
-            warn(f"The best checkpoint is damaged: {error}.")
-            return None
-    else:
-        return None
-    if plan.placement.has_own_memory:
-        return best._replace(state=plan.placement.offloaded(best.state))
-    return best
-
-
-def _read(checkpoint: Checkpoint, plan: Plan, fresh: Snapshot) -> Snapshot:
-    """The saved snapshot. The secrets in its loader's state are those of the loader given now."""
-    state = _read_state(checkpoint, plan.task, plan.optimizers, fresh.state)
-    progress = _read_progress(checkpoint, plan.task)
-    saved = progress.bookmark
-    start = fresh.progress.bookmark
-    if saved is not None and start is not None:
-        bookmark = saved._replace(
-            loader_state=tagged_json.with_secrets_of(start.loader_state, saved.loader_state),
-            iterator_state=tagged_json.with_secrets_of(start.iterator_state, saved.iterator_state),
-        )
-        progress = dataclasses.replace(progress, bookmark=bookmark)
-    return Snapshot(state, progress)
-
-
-def _read_state(
-    checkpoint: Checkpoint, task: Task, optimizers: Optimizers | None, like: TrainState
+def read_state(
+    checkpoint: Checkpoint, task: Task, layout: ArrayLayout, like: TrainState, on_host: bool = False
 ) -> TrainState:
-    state = checkpoint.read_state(array_layout(task, optimizers), like)
+    """The checkpoint's state, in the structure and the placement of `like`."""
+    state = checkpoint.read_state(layout, like, on_host)
     if state.ema and not state.ema_weight:
         # In format 1 the average had its full weight from the start, and no layer state.
         return with_average(task, state, weight=1)._replace(ema=state.ema)
     return state
 
 
-def _read_progress(checkpoint: Checkpoint, task: Task) -> Progress:
-    progress = checkpoint.read_progress(task.placement)
-    values = {k: v for k, v in progress.device_values.items() if k in task.fields.positions}
-    return dataclasses.replace(progress, device_values=values)
+def read_frozen(
+    checkpoint: Checkpoint, task: Task, experiment: Experiment, chosen: ChosenSettings
+) -> tuple[list[jax.Array], bool]:
+    """The frozen arrays, and whether theirs are damaged, so that the model's own stand in."""
+    like = task.context_types.frozen
+    try:
+        refuse_other_run(checkpoint, checkpoint.other_frozen(array_layout(task, None), like))
+        return checkpoint.read_section("frozen", task.placement, like), False
+    except DamageError as error:
+        problem = f"The frozen weights are damaged: {error}."
+    arrays = task.model.take(obtain_model(experiment, chosen.values).model)
+    given = arrays[len(arrays) - len(like) :]
+    if not checkpoint.had_frozen(given):
+        raise DamageError(f"{problem} Pass a model that holds the same.")
+    warn(f"{problem} Using the model's, which are the same.")
+    return given, True
 
 
-def _with_saved_frozen(evaluator: Evaluator, checkpoint: Checkpoint) -> Evaluator:
-    """The same evaluator, if the saved arrays are damaged and its own are the same."""
-    layout = array_layout(evaluator.task, None)
-    frozen = checkpoint.read_frozen(layout, evaluator.context.frozen)
-    if frozen is None:
-        return evaluator
-    return dataclasses.replace(evaluator, context=evaluator.context._replace(frozen=frozen))
+def refuse_other_run(checkpoint: Checkpoint, changes: Sequence[str], advice: str = _ADVICE) -> None:
+    refuse_changes(f"{checkpoint.directory.path} holds a different run", changes, advice)
 
 
-def load_checkpoint(
-    experiment: Experiment, settings: Settings, checkpoint: Checkpoint
-) -> tuple[Evaluator, Snapshot]:
-    """The saved run without its optimizer."""
-    record = checkpoint.record
-    stored = {k: v for k, v in record["identity"].items() if k.startswith("GraphConst ")}
-    stored = in_todays_terms(stored, experiment, record["run_id"])
-    checkpoint.refuse_changes(stored, graph_constants(experiment, record["run_id"]))
+def _progress_of(
+    checkpoint: Checkpoint, data: RunData, chosen: ChosenSettings, types: BuiltModel
+) -> Progress:
+    progress = checkpoint.read_progress(types.placement)
+    return placed_in_data(progress, checkpoint.description.data, data, chosen.values["accum"])
 
-    settings = settings.copy()
-    settings["seed"] = int(record["identity"]["seed"])
-    settings["precision"] = settings["precision"] or record["choices"]["precision"]
-    built = obtain_model(experiment, settings)
-    trained = {entry["name"] for entry in record["arrays"]["params"]}
-    task, context, like = Task.split(
-        experiment,
-        built.model,
-        built.layer_state,
-        changing=[i for i, path in enumerate(paths_of(built.model)) if dotted(path) in trained],
-        key=root_keys(settings["seed"])[1],
-        placement=built.placement,
-        numerics=numerics_of(settings),
-    )
-    if record["arrays"]["ema"]:
-        like = with_average(task, like, weight=0)
-    snapshot = Snapshot(_read_state(checkpoint, task, None, like), _read_progress(checkpoint, task))
-    evaluator = Evaluator(task, context, InferencePrograms(task, None))
-    return _with_saved_frozen(evaluator, checkpoint), snapshot
+
+def _check_same_run(plan: Plan, checkpoint: Checkpoint) -> None:
+    before = checkpoint.description
+    stored = in_todays_terms(before.identity, plan.experiment, plan.run_id)
+    changes = differences(stored, identity(plan))
+    if checkpoint.standing.best_step is not None and plan.is_monitored:
+        monitors = ({"monitor": " ".join(one)} for one in (before.monitor, plan.monitor))
+        changes += differences(*monitors)
+    refuse_other_run(checkpoint, changes)
+    layout = array_layout(plan.task, plan.optimizers)
+    state = plan.training.carry_types.state
+    refuse_other_run(checkpoint, checkpoint.other_arrays(layout, state))
+    now = parts(plan.task)
+    refuse_other_run(checkpoint, changed_parts(checkpoint.record["parts"], now))
+
+
+def _best(
+    checkpoint: Checkpoint,
+    plan: Plan,
+    layout: ArrayLayout,
+    like: TrainState,
+    latest: Snapshot,
+    types: BuiltModel,
+) -> Snapshot | None:
+    """In host memory, where the device has its own."""
+    best_step = latest.progress.standing.best_step
+    placement = plan.placement
+    if best_step == checkpoint.step:
+        if placement.has_own_memory:
+            return latest._replace(state=placement.offloaded(latest.state))
+        return latest
+    if best_step not in checkpoint.directory.steps():
+        return None
+    try:
+        best = Checkpoint.at(checkpoint.directory, best_step)
+    except DamageError as error:
+        warn(f"The best checkpoint is damaged: {error}.")
+        return None
+    if best.other_arrays(layout, like):  # It was saved before `replace` changed the optimizer.
+        return None
+    on_host = placement.has_own_memory and placement.cluster.is_alone
+    state = read_state(best, plan.task, layout, like, on_host)
+    return Snapshot(state, _progress_of(best, plan.data, plan.chosen, types))

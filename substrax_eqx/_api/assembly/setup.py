@@ -1,16 +1,28 @@
 """The three ways to come to a plan: for training, for a short trial, and from shapes alone."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
-from ..._experiment.chosen import choose_settings
+from ..._core.placement import Placement
+from ..._experiment.chosen import ChosenSettings, choose_settings
 from ..._experiment.experiment import Experiment
 from ..._experiment.settings import SETTINGS
 from ..._progress.snapshot import Snapshot
 from ..._schedules.bindings import Binder, Binding
+from ..._store.directory import RunDirectory
 from .model import model_types, obtain_model
-from .plan import Plan, Rebind, RunData, check_experiment, make_plan, trace_hooks
-from .resume import open_directory
+from .plan import (
+    Plan,
+    Rebind,
+    RunData,
+    check_experiment,
+    directory_of,
+    make_plan,
+    trace_hooks,
+    unchanged,
+)
+from .resume import inspecting, plan_resume
 
 
 def plan_training(
@@ -19,11 +31,38 @@ def plan_training(
     """A checked plan, and the snapshot at step 0 or where the run resumes."""
     check_experiment(experiment)
     chosen = choose_settings(experiment, keywords)
+    open_data = functools.partial(RunData.opened, loader, chosen.values)
+    return plan_in_directory(experiment, chosen, open_data, unchanged, traced)
+
+
+def plan_in_directory(
+    experiment: Experiment,
+    chosen: ChosenSettings,
+    open_data: Callable[[Placement], RunData],
+    rebind: Rebind,
+    finish: Callable[[Plan], Plan],
+) -> tuple[Plan, Snapshot]:
+    """The same from parts. `finish` checks the plan, before any new directory is made."""
     built = obtain_model(experiment, chosen.values)
-    data = RunData.opened(loader, chosen.values, built.placement)
-    plan, start = make_plan(experiment, chosen, built, data)
+    data = open_data(built.placement)
+    path = directory_of(chosen.values)
+    may_resume = chosen.values["resume"]
+    cluster = built.placement.cluster
+    if path is not None and may_resume and cluster.any(bool(RunDirectory(path).steps())):
+        built = built.as_types()  # Its arrays make room for the saved ones.
+        with inspecting(path, cluster, may_resume=True) as found:
+            assert found.checkpoint is not None
+            plan, start = plan_resume(experiment, chosen, built, data, found.checkpoint, rebind)
+        return finish(plan), start
+    plan, start = make_plan(experiment, chosen, built, data, rebind)
+    plan = finish(plan)
+    with inspecting(path, cluster, may_resume=may_resume) as found:
+        return dataclasses.replace(plan, run_id=found.run_id or plan.run_id), start
+
+
+def traced(plan: Plan) -> Plan:
     trace_hooks(plan)
-    return open_directory(plan, start)
+    return plan
 
 
 def plan_trial(
@@ -31,7 +70,7 @@ def plan_trial(
     loader: object,
     keywords: Mapping[str, object],
     steps: int,
-    rebind: Rebind = lambda bindings, binder: bindings,
+    rebind: Rebind = unchanged,
 ) -> tuple[Plan, Snapshot]:
     """A short run that keeps the settings which shape a step, and validates and saves nothing."""
 
@@ -45,8 +84,7 @@ def plan_trial(
     built = obtain_model(experiment, chosen.values)
     data = RunData.opened(loader, chosen.values, built.placement)
     plan, start = make_plan(experiment, chosen, built, data, without_plateaus)
-    trace_hooks(plan)
-    return plan, start
+    return traced(plan), start
 
 
 def plan_from_shapes(
@@ -58,5 +96,4 @@ def plan_from_shapes(
     built = model_types(experiment, chosen.values)
     data = RunData.opened(loader, chosen.values, built.placement)
     plan, _ = make_plan(experiment, chosen, built, data)
-    trace_hooks(plan)
-    return plan
+    return traced(plan)

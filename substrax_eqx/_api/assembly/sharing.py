@@ -3,7 +3,10 @@
 import dataclasses
 
 import equinox as eqx
+import jax
 
+from ..._core.arrays import abstract
+from ..._core.equality import same_value
 from .plan import Plan
 
 
@@ -14,17 +17,24 @@ def with_programs_of(plan: Plan, other: Plan) -> Plan:
     """
     if _input_types(plan) != _input_types(other):
         return plan
-    statics = _statics(plan)
-    other_statics = _statics(other)
     # `1`, `1.0` and `True` are equal, and so are the two zeros, yet each traces differently.
-    if not (eqx.tree_equal(statics, other_statics) and repr(statics) == repr(other_statics)):
-        return plan
+    for own, others in zip(_statics(plan), _statics(other), strict=False):
+        is_equal = eqx.tree_equal(own, others) and repr(own) == repr(others)
+        if not (is_equal or same_value(own, others)):
+            return plan
     evaluator = dataclasses.replace(plan.evaluator, programs=other.evaluator.programs)
     return dataclasses.replace(plan, training=other.training, evaluator=evaluator)
 
 
 def _input_types(plan: Plan) -> tuple[object, ...]:
-    return plan.task.context_types, plan.training.carry_types, plan.training.slots
+    training = plan.training
+    first = plan.data.source.first
+    types = (plan.task.context_types, training.carry_types, abstract(list(first.resident)))
+    if plan.placement.replicated is None:  # Whether an array was ever placed makes no difference.
+        types = jax.tree.map(lambda leaf: leaf.update(sharding=None), types)
+    step = (type(training.rule), training.slots, training.accum, plan.schedules.rows)
+    owners = list(plan.optimizers.numbered)
+    return types, step, owners, first.form, first.capacity, plan.placement, plan.task.numerics
 
 
 def _statics(plan: Plan) -> list[object]:

@@ -14,7 +14,6 @@ from ..._progress.monitor import Monitor
 from ..._progress.snapshot import Snapshot
 from ..assembly.loop import Session
 from ..assembly.plan import Plan, check_experiment
-from ..assembly.resume import open_directory
 from ..run import Run, Training
 from .grid import Grid
 from .result import Sweep, on_host
@@ -69,13 +68,14 @@ def sweep(
     if chosen.values["val"] is not None or chosen.values["monitor"] is not None:
         monitor = Monitor.of(chosen.values["monitor"], set_names(chosen.values["val"]))
     points = [{str(key): key.value for key in point} for point in grid.points]
+    is_chosen = chosen.values["monitor"] is not None
     runs: list[Run[Model]] = []
     try:
         runs.extend(_trained(grid, parallel))
     except BaseException as error:
-        carrying(error, runs=Sweep(runs, points, monitor))
+        carrying(error, runs=Sweep(runs, points, monitor, is_chosen))
         raise
-    return Sweep(runs, points, monitor)
+    return Sweep(runs, points, monitor, is_chosen)
 
 
 def _trained(grid: Grid, parallel: int | None) -> Iterator[Run[Any]]:
@@ -88,7 +88,6 @@ def _trained(grid: Grid, parallel: int | None) -> Iterator[Run[Any]]:
     done = 0
     while done < count:
         waiting += map(grid.member, range(done + len(waiting), min(count, done + size)))
-        waiting = [open_directory(*start) for start in waiting]
         together = len(waiting) if _are_alike(waiting) else 1
         while waiting:
             done += together
@@ -115,4 +114,5 @@ def _part_size(plan: Plan, count: int, parallel: int | None) -> int:
 def _are_alike(starts: Sequence[tuple[Plan, Snapshot]]) -> bool:
     """Whether they have one program, and stand at one step."""
     programs = {plan.training.for_block(plan.data.source.first).key for plan, _ in starts}
-    return len(programs) == 1 and len({start.progress.step for _, start in starts}) == 1
+    places = {(start.progress.step, start.progress.offset) for _, start in starts}
+    return len(programs) == 1 and len(places) == 1

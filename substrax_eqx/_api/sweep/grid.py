@@ -13,6 +13,7 @@ import numpy as np
 from ..._core.arrays import bits_of
 from ..._core.checksums import digest
 from ..._core.errors import SetupError
+from ..._core.placement import Placement
 from ..._core.secrets import holds_a_secret, redacted, slow_hash
 from ..._experiment.checks import check_values
 from ..._experiment.chosen import ChosenSettings
@@ -23,8 +24,8 @@ from ..._progress.snapshot import Snapshot
 from ..._schedules.bindings import Binder, Binding
 from ..._schedules.keys import AVERAGE, Key, read_keys
 from ..._schedules.targets import AverageTarget, OptimizerTarget
-from ..assembly.model import obtain_model
-from ..assembly.plan import Plan, RunData, make_plan, trace_hooks
+from ..assembly.plan import Plan, RunData
+from ..assembly.setup import plan_in_directory, traced
 from ..assembly.sharing import with_programs_of
 from .overwriting import overwritten_pair, sets_field
 from .rebinding import bound_twice, overridden
@@ -74,18 +75,19 @@ class Grid:
                 self._rebound(other, bindings, binder)
             return self._rebound(point, bindings, binder)
 
-        built = obtain_model(experiment, chosen.values)
-        if first is None:
-            data = RunData.opened(self._loader, chosen.values, built.placement)
-        else:
+        def open_data(placement: Placement) -> RunData:
+            if first is None:
+                return RunData.opened(self._loader, chosen.values, placement)
             source = first.data.source.reseeded(chosen.values["seed"])
-            data = dataclasses.replace(first.data, source=source)
-        plan, start = make_plan(experiment, chosen, built, data, rebind)
-        if first is None:
-            self._check_not_overwritten(plan.horizon.total)
-        else:
-            plan = with_programs_of(plan, first)
-        trace_hooks(plan)
+            return dataclasses.replace(first.data, source=source)
+
+        def finish(plan: Plan) -> Plan:
+            if first is None:
+                self._check_not_overwritten(plan.horizon.total)
+                return traced(plan)
+            return traced(with_programs_of(plan, first))
+
+        plan, start = plan_in_directory(experiment, chosen, open_data, rebind, finish)
         self._first = first or plan
         return plan, start
 

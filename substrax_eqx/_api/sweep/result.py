@@ -13,6 +13,7 @@ from ..._core.errors import SetupError
 from ..._core.text import table
 from ..._experiment.describe import shown
 from ..._experiment.experiment import Model
+from ..._experiment.markers import Marker, names_marked
 from ..._progress.monitor import Monitor
 from ..._progress.snapshot import Snapshot
 from ..run import Run, as_html
@@ -28,6 +29,7 @@ class Sweep(Sequence[Run[Model]]):
     points: Sequence[Mapping[str, Any]]
     """Each run's value for each swept key."""
     _monitor: Monitor | None  # Without one, the training loss ranks the members.
+    _is_monitor_chosen: bool
 
     @overload
     def __getitem__(self, index: int) -> Run[Model]: ...
@@ -45,15 +47,22 @@ class Sweep(Sequence[Run[Model]]):
         """The member whose `monitor` ended best, or without `val` and `monitor` its training loss.
 
         Raises:
-            SetupError: Every member diverged, or has no finite score.
+            SetupError: Every member diverged, or has no finite score. Or a swept field changes what
+                the default `monitor` measures, and that decides which one wins.
         """
+        if self._unlike_fields:
+            raise SetupError(
+                f"The loss depends on {', '.join(self._unlike_fields)}, so the members' losses are "
+                "not on one scale. Pass a monitor= that does not depend on it, or monitor='loss' "
+                "to rank them by their own losses anyway."
+            )
         if (index := self._best_index()) is None:
             raise SetupError(f"No member of this sweep has a finite {self._score_name}.")
         return self[index]
 
     def table(self) -> str:
         """A row for each member: its values, its result, and why it stopped."""
-        best = self._best_index()
+        best = None if self._unlike_fields else self._best_index()
         rows = []
         for i, (point, run) in enumerate(zip(self.points, self._runs, strict=False)):
             label = f"{i} *" if i == best else str(i)
@@ -72,6 +81,32 @@ class Sweep(Sequence[Run[Model]]):
         if self._monitor is None:
             return "loss"
         return self._monitor.series_in({name for run in self._runs for name in run.history})
+
+    @functools.cached_property
+    def _unlike_fields(self) -> list[str]:
+        """The swept Device fields, if the winner loses to a member under that member's values."""
+        index = self._best_index()
+        if index is None or self._monitor is None or self._is_monitor_chosen:
+            return []
+        plan = self._runs[index]._trainable
+        swept = [
+            n for n in names_marked(type(plan.experiment), Marker.DEVICE) if n in self.points[0]
+        ]
+        if not swept or plan.data.validation is None:
+            return []
+        winner = self[index]._snapshot
+        for other in self._runs:
+            score = self._score(other)
+            if other is self._runs[index] or not math.isfinite(score):
+                continue
+            own = other._evaluator
+            context = own.context._replace(frozen=plan.evaluator.context.frozen)
+            at_others_values = Snapshot(winner.state, other._snapshot.progress)
+            blocks = plan.data.validation[0].blocks()
+            scores = dataclasses.replace(own, context=context).evaluate(at_others_values, blocks)
+            if scores["loss"] > score:
+                return swept
+        return []
 
     def _score(self, run: Run[Model]) -> float:
         values = run.history.get(self._score_name, np.empty(0))

@@ -32,7 +32,7 @@ def train_stacked(
     carry = _stacked([loop.first_carry(*start) for start in starts], size)
     context = _stacked([own.evaluator.context_at(start) for own, start in starts], size)
     carry, context = jax.device_put((carry, context))
-    engine = loop.engine_for(plan, carry, context, first.progress.step, size)
+    engine = loop.engine_for(plan, carry, context, first.progress, size)
     states = _HostStates(engine)
     members = []
     for i, (own, start) in enumerate(starts):

@@ -6,12 +6,10 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._core.errors import warn
-from ..._core.names import EXAMPLES_PER_SECOND, STEPS_PER_SECOND, is_of_each_step
+from ..._core.names import EXAMPLES_PER_SECOND, STEPS_PER_SECOND
 from ..._core.secrets import scrubbed
-from ..._progress.history import History
+from ..._progress.log_rows import rows_of
 from ..._progress.snapshot import Progress
 from ..._progress.timing import Work
 from ...loggers import Logger, RunInfo
@@ -118,7 +116,7 @@ class Logging(Observer):
             after = min(after, last_step - 1)
         if after == progress.step:
             return
-        rows = self._rows(progress.history, after, last_step)
+        rows = rows_of(progress.history, after, self._every, last_step)
         if progress.shown.media and progress.shown.step > after:
             rows.setdefault(progress.shown.step, {})
         calls: collections.deque[_Call] = collections.deque()
@@ -139,29 +137,6 @@ class Logging(Observer):
             calls = [*self._outbox.calls, *self._calls("mark", outcome), *self._calls("close")]
             self._outbox = self._outbox._replace(calls=collections.deque(calls), is_closed=True)
         self._deliver()
-
-    def _rows(
-        self, history: History, after: int, last_step: int | None
-    ) -> dict[int, dict[str, float]]:
-        rows: dict[int, dict[str, float]] = collections.defaultdict(dict)
-        for name, series in history.series.items():
-            start = np.searchsorted(series.steps, after, side="right")
-            steps = series.steps[start:]
-            values = series.values[start:]
-            if values.ndim == 1 and values.dtype.kind != "c":
-                wanted = slice(None)
-                if is_of_each_step(name):
-                    wanted = self._are_due(steps, last_step)
-                numbers = values[wanted].astype(float).tolist()
-                for step, value in zip(steps[wanted].tolist(), numbers, strict=True):
-                    rows[step][name] = value
-        return rows
-
-    def _are_due(self, steps: np.ndarray, last_step: int | None) -> np.ndarray:
-        are_due = steps % self._every == 0
-        if last_step is not None:
-            are_due |= steps == last_step
-        return are_due
 
     def _calls_for_row(
         self,

@@ -59,15 +59,27 @@ class Validating(Observer):
     def observe(self, run: LiveRun) -> None:
         if not self.is_due(run.progress):
             return
+        scores = self._scores(run, Snapshot(run.arrays.borrowed_state(), run.progress))
+        columns = {name: np.array([value], float) for name, value in scores.items()}
+        history = run.progress.history.extended(np.array([run.step]), columns)
+        run.update(history=history, validated=run.step)
+
+    def measured(self, run: LiveRun, earlier: Snapshot) -> dict[str, numbers.Real]:
+        """The scores of an earlier state, which may be in host memory. They are not recorded."""
+        state = self._evaluator.on_device(earlier.state, like=run.arrays.borrowed_state())
+        return self._scores(run, earlier._replace(state=state))
+
+    def _scores(self, run: LiveRun, snapshot: Snapshot) -> dict[str, numbers.Real]:
         metrics = {}
         with run.stopwatch.during("validation"):
-            snapshot = Snapshot(run.arrays.borrowed_state(), run.progress)
             for data in self._sets:
                 metrics |= self._evaluated(run, snapshot, data)
         self._check_names(metrics)
-        columns = {VALIDATION + name: np.array([value], float) for name, value in metrics.items()}
-        history = run.progress.history.extended(np.array([run.step]), columns)
-        run.update(history=history, validated=run.step)
+        return {VALIDATION + name: value for name, value in metrics.items()}
+
+    def depends_on(self, fields: Collection[str]) -> bool:
+        """Whether the scores of one state vary with these Device fields, or with the step."""
+        return any(self._evaluator.reads(fields, data.first) for data in self._sets)
 
     def _evaluated(
         self, run: LiveRun, snapshot: Snapshot, data: ValidationSet

@@ -180,7 +180,7 @@ def test_each_member_saves_and_resumes(parallel, tmp_path):
         sweep(run_dir=tmp_path)
     rates = [0.1, 0.01, 0.05]  # Reordered, and one more.
     resumed = sweep({"learning_rate": rates}, run_dir=tmp_path, resume=True, log_every=1)
-    assert [run._plan.resumed_at for run in resumed] == [3, 3, 0]
+    assert ["the horizon was 3" in sx.binding_report(run) for run in resumed] == [True, True, False]
     for rate, run in zip(rates, resumed, strict=True):
         assert_close(run, sx.train(Regression(), batches(), optimizer=sgd(rate)))
         folder = tmp_path / f"learning_rate={rate}"
