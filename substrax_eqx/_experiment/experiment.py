@@ -171,7 +171,7 @@ class Experiment(eqx.Module, Generic[Model], metaclass=_KeywordOnly):
         """Traced: the outputs for a batch. Required for `predict` and `export`."""
         raise NotImplementedError
 
-    def optimizer(self) -> OptimizerConfig | Rule | optax.GradientTransformation:
+    def optimizer(self) -> OptimizerConfig | Rule | optax.GradientTransformation | optax.MultiSteps:
         """Host: the optimizer. By default, Adam at 1e-3."""
         return OptimizerConfig(learning_rate=1e-3)
 

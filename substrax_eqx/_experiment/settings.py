@@ -126,7 +126,7 @@ class Settings(TypedDict, total=False):
     """A model to start from, or `(model, state)`, in place of `build_model`."""
 
     optimizer: Annotated[
-        OptimizerConfig | Rule | optax.GradientTransformation | None,
+        OptimizerConfig | Rule | optax.GradientTransformation | optax.MultiSteps | None,
         _like(
             _OBJECT,
             wanted="an OptimizerConfig, a Rule or an optax transformation such as optax.adam(1e-3)",

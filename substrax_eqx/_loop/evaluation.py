@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from .._compile.debugging import is_eager
 from .._core.errors import SetupError
 from .._data.batches import Block, Form
 from .._data.validation import ValidationSet
@@ -105,6 +106,8 @@ class Evaluator:
         programs = [self.programs.for_block(EVALUATION, data.first, weights) for data in sets]
         if defines(self.experiment, "finalize_metrics"):
             return None
+        if any(program.results is None for program in programs):  # A hook needs concrete values.
+            return None
         names = []
         for data, program in zip(sets, programs, strict=True):
             statistics: Statistics = program.results
@@ -159,7 +162,8 @@ class Evaluator:
         for block in blocks:
             with compiling():
                 program = self.programs.for_block(purpose, block, weights)
-                program.compiled()
+                if not is_eager():
+                    program.compiled()
             # Large outputs get short tables, so a block may take several calls.
             rows = min((len(x) for x in jax.tree.leaves(program.results)), default=block.size)
             for start in range(0, block.size, rows):

@@ -61,6 +61,11 @@ class Optimizers:
         """Whether one of them is to be evaluated at other weights than it trains."""
         return any(optimizer.prescribes_weights for optimizer in self.numbered.values())
 
+    @functools.cached_property
+    def handle_nonfinite_gradients(self) -> bool:
+        """Whether one of them mends or skips such a gradient itself, and so must be given it."""
+        return any(optimizer.handles_nonfinite_gradients for optimizer in self.numbered.values())
+
     def rates(self, leaves: Sequence[Array]) -> dict[str, Array]:
         """The learning rates that the last update applied, by their names in the history."""
         return {

@@ -199,6 +199,8 @@ class Stepper:
             is_complete = end == self.end_of(step)
         squared = squared_norm(proposal.gradients)
         norm, is_finite = magnitude(proposal.gradients, squared)
+        if self.shape.rule.optimizers.handle_nonfinite_gradients:
+            is_finite = jnp.bool_(True)  # The guard still checks what the update writes.
         is_finite &= jnp.isfinite(proposal.loss)
         if proposal.gradient_norm is not None:
             norm = proposal.gradient_norm

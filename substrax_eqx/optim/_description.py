@@ -117,11 +117,6 @@ class OptimizerDescription:
         return re.findall(r"namedtuple\[(\w+)\]", str(jax.tree.structure(self.optimizer)))
 
     @property
-    def has_line_search(self) -> bool:
-        """Whether it must be handed the loss as a function, as a line search must."""
-        return self.loss_evaluator is not None
-
-    @property
     def loss_evaluator(self) -> str | None:
         """The name of its part that calls the loss, as the subject of a sentence, or `None`."""
         return loss_evaluator(self.optimizer.opt_state)

@@ -36,8 +36,8 @@ BATCHES = list(RNG.normal(size=(5, 4, 3)).astype(np.float32))
 
 # The default run trains one of each kind that needs more than the gradient.
 QUICK = {
-    "raw": {"sam", "sophia", "monitor", "reduce_on_plateau", "add_noise"},
-    "rule": {"sam opaque", "MultiSteps", "lookahead"},
+    "raw": {"sam", "sophia", "monitor", "reduce_on_plateau", "add_noise", "MultiSteps"},
+    "rule": {"sam opaque", "lookahead"},
 }
 
 
@@ -104,8 +104,6 @@ def documented_weights(case):
 def as_given(case, form):
     if form == "rule":
         return Rule(function_of(case), **USES[case].fields)
-    if case == "MultiSteps":
-        return transformation(case).gradient_transformation()
     return transformation(case)
 
 
@@ -144,8 +142,8 @@ ASCENDING = {"up": ParamGroup(True, maximize=True)}
 @pytest.mark.parametrize(
     ("optimizer", "options", "words"),
     [
-        (contrib.sophia(RATE), {"accum": 2}, "Remove accum"),
-        (contrib.sam(**OPAQUE), {"accum": 2}, "Remove accum"),
+        (contrib.sophia(RATE), {"accum": 2}, "Hessian cannot be combined with accum"),
+        (contrib.sam(**OPAQUE), {"accum": 2}, "opaque mode cannot be combined with accum"),
         (Rule(contrib.sam, gradient_clip_norm=1.0, **OPAQUE), {}, "Chain optax's clip"),
         (Rule(contrib.sam, **OPAQUE), {"groups": {"b": ParamGroup(BIAS)}}, "has SAM"),
         (optax.flatten(contrib.schedule_free_sgd()), {}, "move it inside"),
@@ -211,3 +209,68 @@ def test_lookahead_logs_no_warning(caplog):
         assert not caplog.records
         transformation("lookahead").init(START)
         assert len(caplog.records) == 1
+
+
+class Roots(sx.Experiment):
+    """Where a batch has a zero, the loss is finite and that entry of the gradient is NaN."""
+
+    def loss(self, model, batch):
+        return jnp.sqrt(model * batch).sum()
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        optax.chain(optax.zero_nans(), SGD),
+        optax.apply_if_finite(SGD, 1),
+        pytest.param(
+            optax.MultiSteps(SGD, 1, should_skip_update_fn=optax.skip_not_finite),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["zero_nans", "apply_if_finite", "skip_not_finite"],
+)
+def test_an_optimizer_that_deals_with_a_nan_gradient_gets_it(solver):
+    batches = list(np.float32([[1, 2], [0, 3], [2, 1]]))
+    expected = jnp.ones(2)
+    run = sx.train(Roots(), batches, model=expected, optimizer=solver)
+    state = solver.init(expected)
+    for batch in batches:
+        updates, state = solver.update(jax.grad(Roots().loss)(expected, batch), state)
+        expected += updates
+    np.testing.assert_allclose(run.model, expected, atol=1e-6)
+
+
+def test_the_guard_refuses_the_nan_that_apply_if_finite_gives_in_to():
+    batches = list(np.float32([[1, 2], [0, 3], [0, 1]]))
+    with pytest.raises(sx.DivergenceError) as caught:
+        sx.train(Roots(), batches, model=jnp.ones(2), optimizer=optax.apply_if_finite(SGD, 1))
+    assert caught.value.step == 3
+    assert np.isfinite(caught.value.run.model).all()
+
+
+def test_the_way_out_gives_the_updates_of_dpsgd():
+    private = {"l2_norm_clip": 0.5, "noise_multiplier": 0.0}
+
+    def per_example(params, batch):
+        return jax.vmap(jax.grad(loss), (None, 0))(params, batch[:, None])
+
+    class Private(sx.Experiment):
+        def loss_and_gradient(self, model, batch, *, key):
+            aggregate = contrib.differentially_private_aggregate(**private, key=key)
+            gradient, _ = aggregate.update(per_example(model, batch), aggregate.init(model))
+            return loss(model, batch), gradient
+
+    run = sx.train(Private(), BATCHES, model=START, optimizer=optax.sgd(RATE))
+    dpsgd = contrib.dpsgd(RATE, **private, key=0)
+
+    @jax.jit
+    def step(params, state, batch):
+        updates, state = dpsgd.update(per_example(params, batch), state)
+        return optax.apply_updates(params, updates), state
+
+    params = START
+    state = dpsgd.init(START)
+    for batch in BATCHES:
+        params, state = step(params, state, batch)
+    chex.assert_trees_all_close(run.model, params, atol=1e-6)

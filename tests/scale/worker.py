@@ -143,6 +143,8 @@ def divergence_in_one_share(folder):
     with pytest.raises(sx.DivergenceError) as caught:
         train(share(loader), run_dir=folder)
     assert (caught.value.step, caught.value.run.step) == (4, 3)
+    assert caught.value.leaves == ["batch.y"]
+    np.testing.assert_array_equal(caught.value.batch["y"], loader[3]["y"])
 
 
 @scenario

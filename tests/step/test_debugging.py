@@ -194,8 +194,8 @@ class Branching(Regression):
 def test_under_disable_jit_a_hook_may_need_concrete_values():
     data = planted(2, value=100)
     with jax.disable_jit(), pytest.raises(ValueError, match="Too large") as caught:
-        sx.train(Branching(), data)
-    assert caught.value.step == 3
+        sx.train(Branching(), data, val=data[:1], val_every=2)
+    assert caught.value.step == 3 and len(caught.value.run.history["val/loss"]) == 1
     chex.assert_trees_all_equal(caught.value.batch, data[2])
     assert distance(caught.value.run.model, sx.setup(Regression(), data).train(2).model) < 1e-6
 

@@ -101,7 +101,8 @@ def _automatic(experiment: Experiment, settings: Settings, model: PyTree) -> Mod
     optimizer = _one_optimizer(experiment, settings, model)
     description = OptimizerDescription(optimizer)
     places = {(): {i: place for place, i in enumerate(description.trained)}}
-    if not description.has_line_search:
+    evaluator = description.loss_evaluator
+    if evaluator is None:
         rule = CustomGradient if gives_gradient else Automatic
         return Mode(experiment, rule, optimizer, description.trained, places)
 
@@ -110,10 +111,10 @@ def _automatic(experiment: Experiment, settings: Settings, model: PyTree) -> Mod
         "precision": settings["precision"] == "bfloat16",
         "loss_and_gradient()": gives_gradient,
     }
-    _refuse("A line search", conflicts)
+    _refuse(evaluator, conflicts)
     trained = jax.tree.leaves(optimizer.partition(model)[0])
     if len(dtypes := {str(jnp.finfo(leaf.dtype).dtype) for leaf in trained}) > 1:
-        raise SetupError(f"A line search needs parameters of one dtype, not {sorted(dtypes)}.")
+        raise SetupError(f"{evaluator} needs parameters of one dtype, not {sorted(dtypes)}.")
     return Mode(experiment, LineSearch, optimizer, description.trained, places)
 
 
@@ -130,7 +131,7 @@ def _one_optimizer(experiment: Experiment, settings: Settings, model: PyTree) ->
         )
     if isinstance(config, OptimizerConfig | Rule):
         return create_optimizer(model, config, groups)
-    if not isinstance(config, optax.GradientTransformation):
+    if not isinstance(config, optax.GradientTransformation | optax.MultiSteps):
         raise SetupError(
             "The optimizer must be an OptimizerConfig, a Rule or an optax transformation, "
             f"such as optax.adam(1e-3), not {config!r:.80}."
