@@ -45,9 +45,12 @@ nav:
       - data.md
       - optimization.md
       - schedules.md
+      - steering.md
       - manual-mode.md
       - checkpoints.md
+      - continuing.md
       - logging.md
+      - debugging.md
       - scale.md
       - sweeps.md
       - testing.md

@@ -69,10 +69,6 @@ def _monitors_without_val(settings: Mapping[str, Any]) -> bool:
     return name.startswith(TRAINING) or (bool(settings["callbacks"]) and not is_trainers_name(name))
 
 
-def _monitors_training(settings: Mapping[str, Any]) -> bool:
-    return _monitors_without_val({**settings, "callbacks": ()})
-
-
 _like = dataclasses.replace
 _COUNT = Setting(wanted="an integer > 0", accepts=is_count, from_field=True)
 _SWITCH = Setting(wanted="True or False", default=False, from_field=True)
@@ -116,7 +112,7 @@ class Settings(TypedDict, total=False):
     val: Annotated[object, _OBJECT]
     """The validation loader, or a dict of them by name. Without batches, `[None]`."""
 
-    val_every: Annotated[int | None, _like(_COUNT, needs="val", unless=_monitors_training)]
+    val_every: Annotated[int | None, _COUNT]
     """Steps between validations or `train/` entries; by default an epoch. The last step has one."""
 
     val_at_start: Annotated[bool, Setting(wanted="True or False", default=False, needs="val")]

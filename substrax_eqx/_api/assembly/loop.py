@@ -18,7 +18,7 @@ from ..._loop.observers.limits import StepLimit
 from ..._loop.observers.logging import Logging
 from ..._loop.observers.ranking import Patience, Ranking
 from ..._loop.observers.saving import Saving
-from ..._loop.observers.tallying import Tallying, check_monitored
+from ..._loop.observers.tallying import Tallying
 from ..._loop.observers.time_limit import TimeLimit
 from ..._loop.observers.timekeeping import Timekeeping
 from ..._loop.observers.validating import Validating
@@ -30,7 +30,6 @@ from ..._progress.snapshot import Progress, Snapshot
 from ..._progress.timing import Stopwatch
 from ..._schedules.scheduler import Scheduler
 from ..._step.inputs import Carry
-from ..._step.records import UNTRACED
 from ..._step.state import Context
 from ..._store.directory import RunDirectory
 from ..._store.saver import Saver
@@ -136,17 +135,9 @@ def trainee_for(
         stopwatch=session.stopwatch,
         steady_from=_steady_from(plan, start),
     )
-    tallying = _tallying(plan)
+    tallying = Tallying(plan.horizon, plan.settings["val_every"], plan.monitor.series)
     observers = [tallying, *_observers(plan, start, session, callback_argument)]
     return SingleRun(run, stager, observers, tallying, streak_limit(plan))
-
-
-def _tallying(plan: Plan) -> Tallying:
-    """It does nothing unless the loss has metrics, or `monitor` names a `train/` series."""
-    records = plan.training.records_of(plan.data.source.first)
-    if records is not UNTRACED:
-        check_monitored(plan.monitor.series, records.layout.names)
-    return Tallying(plan.horizon, plan.settings["val_every"], plan.monitor.series)
 
 
 def _observers(

@@ -24,6 +24,7 @@ from ..._experiment.experiment import Experiment
 from ..._experiment.hooks import check_hooks
 from ..._experiment.settings import Settings
 from ..._loop.evaluation import Evaluator
+from ..._loop.observers.tallying import check_monitored
 from ..._progress.horizon import Horizon
 from ..._progress.monitor import Monitor
 from ..._progress.snapshot import Progress, Snapshot
@@ -35,6 +36,7 @@ from ..._schedules.sites import sites_of
 from ..._schedules.targets import Writable
 from ..._step.optimizers import Optimizers
 from ..._step.programs import InferencePrograms, TrainingPrograms
+from ..._step.records import UNTRACED
 from ..._step.state import TrainState
 from ..._step.task import Numerics, Task
 from .model import BuiltModel, root_keys
@@ -266,6 +268,9 @@ def trace_hooks(plan: Plan) -> None:
     trained = set(plan.task.model.names[: len(state.params)]) - set(plan.buffers)
     if plan.training.rule.trains_all_params:
         check_ties(plan.ties, trained)
+    records = plan.training.records_of(plan.data.source.first)
+    if records is not UNTRACED:
+        check_monitored(plan.monitor.series, records.layout.names)
     refuse_near_misses(plan.evaluator, state, plan.data.source.first, plan.chosen.origins)
     if plan.data.validation is not None:
         names = plan.evaluator.scalar_names(state, plan.data.validation)

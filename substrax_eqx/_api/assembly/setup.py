@@ -4,12 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 
+from ..._core.errors import SetupError
+from ..._core.names import TRAINING
 from ..._core.placement import Placement
 from ..._experiment.chosen import ChosenSettings, choose_settings
 from ..._experiment.experiment import Experiment
 from ..._experiment.settings import SETTINGS
 from ..._progress.snapshot import Snapshot
 from ..._schedules.bindings import Binder, Binding
+from ..._step.records import UNTRACED
 from ..._store.directory import RunDirectory
 from .model import model_types, obtain_model
 from .plan import (
@@ -61,7 +64,16 @@ def plan_in_directory(
 
 
 def traced(plan: Plan) -> Plan:
+    """The plan of a new run, once its hooks have been traced and found fit."""
     trace_hooks(plan)
+    has_use = plan.data.validation is not None or plan.monitor.series.startswith(TRAINING)
+    if plan.settings["val_every"] and not has_use:
+        records = plan.training.records_of(plan.data.source.first)
+        if records is not UNTRACED and not records.layout.metrics:
+            raise SetupError(
+                "val_every needs val=, which is not given. To go by the training loss, pass "
+                "monitor='train/loss'."
+            )
     return plan
 
 
