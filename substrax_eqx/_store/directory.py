@@ -57,6 +57,12 @@ class RunDirectory:
             map(self._run_id_in, self.checkpoints.glob(f"*/{RECORD}"))
         )
 
+    def is_unfinished_copy(self) -> bool:
+        """Whether a branch or a `save` was cut short before it had written its first step."""
+        if self.run_id() is None:
+            return False
+        return sealed.read_json(self.info).get("starts_at", 0) > max(self.steps(), default=0)
+
     def _run_id_in(self, path: Path) -> str | None:
         try:
             stored = sealed.read_json(path)

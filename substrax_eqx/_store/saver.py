@@ -139,6 +139,10 @@ class Saver:
             self._write([*earlier, snapshot])
 
     @property
+    def has_checkpoints(self) -> bool:
+        return self._saved.step > 0
+
+    @property
     def is_open(self) -> bool:
         return self._writer is not None
 
@@ -199,7 +203,10 @@ class Saver:
         step = progress.step
         directory = self._directory
         description = self._description
-        if directory.run_id() not in (None, description.run_id):
+        if step and directory.is_unfinished_copy():
+            for old in directory.steps():
+                sealed.remove(directory.checkpoint(old))
+        elif directory.run_id() not in (None, description.run_id):
             raise SetupError(f"{directory.path} now holds another run. Choose another run_dir.")
         if (latest := max(directory.steps(), default=-1)) > step:
             raise SetupError(
@@ -209,6 +216,7 @@ class Saver:
         info = {
             "format": FORMAT,
             "run_id": description.run_id,
+            "starts_at": step if latest < 0 else 0,
             "experiment": description.experiment,
             "settings": description.settings,
             "versions": _versions(),

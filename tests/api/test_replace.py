@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -339,3 +340,14 @@ def test_a_resume_holds_one_state_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpointer, "restore", watched)
     run = sx.setup(experiment, batches(), **settings)
     assert (live[0], large_arrays(), run.step) == (0, 4, 0)
+
+
+def test_a_branch_that_was_cut_short_is_not_resumed_as_a_new_run(tmp_path):
+    trunk = plain().train(until=4)
+    trunk.replace(run_dir=tmp_path).train(until=4)
+    shutil.rmtree(tmp_path / "checkpoints")  # As a kill before the first save leaves it.
+    with pytest.raises(sx.SetupError, match="cut short"):
+        plain(run_dir=tmp_path, resume=True)
+    run = trunk.replace(run_dir=tmp_path).train()
+    assert saved_steps(tmp_path) == [4, 8]
+    assert_same_run(plain(run_dir=tmp_path, resume=True), run)

@@ -3,7 +3,17 @@
 import importlib
 import sys
 
-ALL = ("compare", "interfaces", "startup", "adapter", "durability", "pinn", "replay", "steering")
+ALL = (
+    "compare",
+    "interfaces",
+    "startup",
+    "adapter",
+    "durability",
+    "pinn",
+    "replay",
+    "steering",
+    "continuing",
+)
 
 for name in sys.argv[1:] or ALL:
     print(f"# {name}\n", flush=True)

@@ -4,6 +4,7 @@ A server imports everything, without starting JAX's backend, and forks once for 
 """
 
 import importlib
+import itertools
 import json
 import os
 import resource
@@ -92,6 +93,33 @@ def train(name, run_dir, number=signal.SIGKILL, step=None, delay=0.0, in_save=Fa
     settings = {"run_dir": run_dir, "resume": True, "checkpoint_every": 5, "log_every": 1}
     run = scenarios.setup(name, loggers=[Trigger()], **settings)
     send(resumed=run.step)
+    run = run.train()
+    send(step=run.step, fingerprint=scenarios.fingerprint(run))
+
+
+def save_and_branch(folder, seals=None, delay=0.0):
+    """A job that can be run again. It is killed `delay` seconds after starting that many seals."""
+    seal, count = sealed.seal, itertools.count(1)
+
+    def counted(path):
+        if next(count) == seals:
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        seal(path)
+
+    def holds(path, step):
+        return Path(path, "run.json").exists() and max([0, *sx.read(path).checkpoints]) >= step
+
+    sealed.seal = counted
+    trunk, branch = f"{folder}/trunk", f"{folder}/branch"
+    changes = {"accum": 4, "precision": "float32", "patience": 6, "checkpoint_every": 3}
+    if not holds(trunk, 10):
+        scenarios.setup("array", log_every=1).train(until=10).save(trunk)
+    if holds(branch, 10):
+        run = scenarios.setup("array", run_dir=branch, resume=True, log_every=1, **changes)
+    else:
+        loaded = sx.load(scenarios.Everything, trunk, "latest")
+        loaders = {"loader": scenarios.array_loader(), "val": batches(2, seed=1)}
+        run = loaded.replace(run_dir=branch, **loaders, **changes)
     run = run.train()
     send(step=run.step, fingerprint=scenarios.fingerprint(run))
 

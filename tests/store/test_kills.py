@@ -81,6 +81,24 @@ def test_runs_killed_at_random_moments_end_the_same(server, tmp_path, name):
 
 
 @pytest.mark.slow
+def test_jobs_killed_while_they_save_and_branch_end_the_same(server, tmp_path):
+    rng, kills = random.Random(0), int(os.environ.get("KILLS", "100")) // 4
+    whole = server.run(forks.save_and_branch, folder=tmp_path / "whole")
+    path = tmp_path / "killed"
+    while True:
+        moment = {"seals": rng.randint(1, 4), "delay": rng.uniform(0, 0.02)} if kills else {}
+        result = server.run(forks.save_and_branch, folder=path, **moment)
+        if result["exit"] != 0:
+            assert result["exit"] == -signal.SIGKILL, result
+            kills -= 1
+            continue
+        assert_finishes_as(whole, tmp_path / "whole/branch", result, path / "branch")
+        shutil.rmtree(path)
+        if not kills:
+            return
+
+
+@pytest.mark.slow
 def test_sigterm_to_a_run_and_its_workers_saves_and_exits_143(server, tmp_path):
     """The environment variable SIGTERMS gives the number of runs."""
     if not importlib.util.find_spec("torch"):

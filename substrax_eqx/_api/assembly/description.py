@@ -26,7 +26,7 @@ from ..._step.optimizers import Optimizers, Owner
 from ..._step.task import Task
 from ..._store.description import ArrayLayout, Provenance, RunDescription
 from ..._store.fields import arrays_of, record_of
-from .plan import Plan, RunData
+from .plan import Plan, RunData, unchanged
 
 NO_DATA = "none"
 # A plan never changes, and `replace` needs each one's description twice.
@@ -44,6 +44,9 @@ def _described(plan: Plan) -> RunDescription:
     fixed = identity(plan)
     chosen = choices(plan)
     origins = plan.chosen.origins
+    keywords = [n for n in origins if origins[n] == "keyword" and plan.chosen.get(n) is not None]
+    if plan.rebind is not unchanged:  # A sweep's values act as schedules do.
+        keywords.append("schedules")
     return RunDescription(
         run_id=plan.run_id,
         experiment=type(plan.experiment).__qualname__,
@@ -53,7 +56,7 @@ def _described(plan: Plan) -> RunDescription:
         choices=chosen,
         hyperparameters=plan.schedules.hyperparameters,
         settings=settings_used(plan),
-        keywords=[n for n in origins if origins[n] == "keyword" and plan.chosen.get(n) is not None],
+        keywords=keywords,
         data=data_shape(plan.data, plan.horizon.accum),
         basis=_basis(plan, {**fixed, **chosen}),
     )

@@ -307,7 +307,7 @@ def _in_directory(plan: Plan, source: Source) -> Plan:
         return plan
     if plan.directory is None and own is None and source.plan is not None:
         return plan
-    with inspecting(plan.directory, plan.placement.cluster, may_resume=True) as found:
+    with inspecting(plan.directory, plan.placement.cluster, may_resume=True, is_copy=True) as found:
         is_its_own = source.plan is None and found.run_id == plan.run_id
     if is_its_own:  # A loaded run goes on in the directory that it came from, as a resume does.
         latest = found.checkpoint.step if found.checkpoint else 0

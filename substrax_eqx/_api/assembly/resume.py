@@ -38,8 +38,13 @@ class Found(NamedTuple):
 
 
 @contextlib.contextmanager
-def inspecting(path: Path | None, cluster: Cluster, *, may_resume: bool) -> Iterator[Found]:
-    """Checks that a run may use this directory, and holds its lock meanwhile."""
+def inspecting(
+    path: Path | None, cluster: Cluster, *, may_resume: bool, is_copy: bool = False
+) -> Iterator[Found]:
+    """Checks that a run may use this directory, and holds its lock meanwhile.
+
+    `is_copy` is for a branch or a `save`, to which an unfinished one of those counts as nothing.
+    """
     if path is None:
         yield Found()
         return
@@ -59,7 +64,15 @@ def inspecting(path: Path | None, cluster: Cluster, *, may_resume: bool) -> Iter
         with cluster.together():
             run_id = directory.run_id()
             has_checkpoints = bool(directory.steps())
-            if directory.holds_a_run() and not may_resume:
+            if directory.is_unfinished_copy():
+                if not is_copy:
+                    raise SetupError(
+                        f"{directory.path} holds a branch or a save that was cut short before its "
+                        "first checkpoint. Branch or save to it again, or choose another run_dir."
+                    )
+                run_id = None
+                has_checkpoints = False
+            elif directory.holds_a_run() and not may_resume:
                 raise SetupError(
                     f"{directory.path} already holds a run. Pass resume=True to continue it, or "
                     "choose another run_dir."

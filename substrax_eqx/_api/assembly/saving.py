@@ -24,7 +24,7 @@ def save(source: Source, path: str | os.PathLike[str], report: str) -> None:
     directory = RunDirectory(local_path(path, "The directory"))
     description, snapshot = source.past
     task = source.evaluator.task
-    with inspecting(directory.path, task.placement.cluster, may_resume=True) as found:
+    with inspecting(directory.path, task.placement.cluster, may_resume=True, is_copy=True) as found:
         if found.checkpoint is not None or found.run_id not in (None, description.run_id):
             _check_is_past(found.checkpoint, source, directory)
     # A loaded run may have been given other fields than it was saved with.
