@@ -351,3 +351,20 @@ def test_a_branch_that_was_cut_short_is_not_resumed_as_a_new_run(tmp_path):
     run = trunk.replace(run_dir=tmp_path).train()
     assert saved_steps(tmp_path) == [4, 8]
     assert_same_run(plain(run_dir=tmp_path, resume=True), run)
+
+
+def test_the_weights_that_go_on_are_those_that_the_user_sees():
+    free = optax.contrib.schedule_free_sgd(0.1)
+    run = plain(optimizer=free, val=VAL, val_every=2).train(until=3)
+    other = run.replace(optimizer=None)
+    chex.assert_trees_all_equal(
+        (other.params, other.best().params), (run.params, run.best().params)
+    )
+
+    class Narrow(sx.Experiment):
+        def loss(self, model, batch):
+            return model.astype(jnp.float32).sum()
+
+    run = sx.train(Narrow(), model=jnp.ones(2, jnp.bfloat16), optimizer=momentum(0.5), max_steps=1)
+    run = run.replace(model=jnp.full(2, 8, jnp.bfloat16), max_steps=2).train()
+    assert run.model.tolist() == [8 - 0.5 * 1.5] * 2

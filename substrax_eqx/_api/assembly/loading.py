@@ -13,6 +13,7 @@ from ..._experiment.parts import changed_parts
 from ..._loop.evaluation import Evaluator
 from ..._progress.snapshot import Progress, Snapshot
 from ..._step.programs import InferencePrograms
+from ..._step.state import TrainState
 from ..._step.task import Task
 from ..._store.checkpoint import Checkpoint
 from ..._store.description import ArrayLayout
@@ -82,9 +83,8 @@ def load_checkpoint(
     progress = _progress_of(checkpoint, task, changed)
     whole = state._replace(optimizer=checkpoint.read_section("optimizer", task.placement))
     if checkpoint.names("prescribed"):
-        state = state._replace(
-            params=checkpoint.read_section("prescribed", task.placement, like.params)
-        )
+        weights = checkpoint.read_section("prescribed", task.placement, like.params)
+        state = state._replace(params=weights)
     # Only the checkpoint itself could tell the weights that an earlier best is evaluated at.
     best = None if checkpoint.names("prescribed") else _best(checkpoint, task, like)
     past = Snapshot(whole, dataclasses.replace(progress, best=best))
@@ -110,7 +110,7 @@ def _progress_of(checkpoint: Checkpoint, task: Task, changed: Mapping[str, str])
     return dataclasses.replace(progress, device_values=values)
 
 
-def _best(checkpoint: Checkpoint, task: Task, like: Any) -> Snapshot | None:
+def _best(checkpoint: Checkpoint, task: Task, like: TrainState) -> Snapshot | None:
     """An earlier best, which a run that goes on from here must still beat."""
     step = checkpoint.standing.best_step
     if step == checkpoint.step or step not in checkpoint.directory.steps():
@@ -118,9 +118,8 @@ def _best(checkpoint: Checkpoint, task: Task, like: Any) -> Snapshot | None:
     layout = array_layout(task, None)
     try:
         best = Checkpoint.at(checkpoint.directory, step)
-        if best.other_arrays(layout, like) or best.names("optimizer") != checkpoint.names(
-            "optimizer"
-        ):
+        has_other_optimizer = best.names("optimizer") != checkpoint.names("optimizer")
+        if has_other_optimizer or best.other_arrays(layout, like):
             return None
         state = read_state(best, task, layout, like, on_host=task.placement.cluster.is_alone)
         state = state._replace(optimizer=best.read_section("optimizer", task.placement))

@@ -54,6 +54,10 @@ class Saving(Observer):
         start = dataclasses.replace(run.progress, callbacks_owed=self._callbacks_owed)
         with run.stopwatch.during("saving"):
             self._saver.open(start, resources)
+            if run.step and not self._saver.has_checkpoints:  # A branch must hold its own start.
+                with run.signals.under(PROTECTED):
+                    self._note_best(start.best)
+                    self._saver.save(Snapshot(run.state_to_store(), start))
 
     def observe(self, run: LiveRun) -> None:
         self._note_best(run.progress.best)
