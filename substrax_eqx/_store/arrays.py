@@ -1,9 +1,7 @@
 """Named lists of arrays, in and out of Orbax."""
 
-import contextlib
 import itertools
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +14,7 @@ from jaxtyping import Array
 from .._core.arrays import bits_of, total_bytes
 from .._core.checksums import checksum, is_readable
 from .._core.errors import import_extra
+from .._core.muting import muted
 from .._core.placement import Placement
 
 Named: TypeAlias = Sequence[tuple[str, Array]]
@@ -59,21 +58,6 @@ def _checkpointer(placement: Placement) -> tuple[Any, Any]:
     return orbax, orbax.Checkpointer(handler, **options)
 
 
-@contextlib.contextmanager
-def _without_merge_warning() -> Iterator[None]:
-    """At each save, Orbax warns that it found no OCDBT files, though it was told to write none."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "Skipping merge of OCDBT" not in str(record.msg)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_news)
-
-
 def described(name: str, array: Any) -> dict[str, Any]:
     """An array's entry in the `Index`, without where it is."""
     return {"name": name, "dtype": str(array.dtype), "shape": list(array.shape)}
@@ -111,7 +95,8 @@ def write_arrays(path: Path, sections: Mapping[str, Named], placement: Placement
                 stored[entry["array"]] = np.asarray(bits) if _trains_alone(placement) else bits
             index[section].append(entry)
     orbax, checkpointer = _checkpointer(placement)
-    with checkpointer, _without_merge_warning():
+    # Orbax warns that it found no OCDBT files, though it was told to write none.
+    with checkpointer, muted("absl", "Skipping merge of OCDBT"):
         item = stored | {_PACKED: np.concatenate(packed)}
         checkpointer.save(path.absolute(), args=orbax.args.PyTreeSave(item))
     return index

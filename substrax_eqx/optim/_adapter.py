@@ -1,8 +1,5 @@
 """One way to call every optax transformation: on plain parameters, with any keywords."""
 
-import contextlib
-import logging
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
+from .._core.muting import muted
 from ._demands import accepted_arguments, with_extra_arguments
 from ._state import nodes
 
@@ -33,7 +31,9 @@ def adapted(
     inner = with_extra_arguments(transformation)
 
     def init(params: PyTree) -> optax.OptState:
-        with _without_lookahead_warning():
+        # Lookahead warns that it takes plain parameters for the fast ones, which here they are.
+        # It cannot be given a pair instead: whatever comes before it in a chain needs plain ones.
+        with muted("absl", "has no attribute `fast`"):
             state = inner.init(params)
         # A lookahead inside `SlowWeights` is adapted already.
         outermost = nodes(state, SlowWeights, optax.LookaheadState)
@@ -53,21 +53,3 @@ def adapted(
         return steps.fast, SlowWeights(new_state, optax.apply_updates(state.slow, steps.slow))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-@contextlib.contextmanager
-def _without_lookahead_warning() -> Iterator[None]:
-    """Lookahead warns that it takes plain parameters for the fast ones, which here they are.
-
-    It cannot be given a pair instead: whatever comes before it in a chain needs the plain ones.
-    """
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return "has no attribute `fast`" not in str(record.msg)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_news)
