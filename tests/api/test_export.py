@@ -169,7 +169,7 @@ def test_needs_forward_and_a_batch_axis(tmp_path):
 def test_trained_weights_alone(tmp_path):
     class Adapter(Regression):
         def param_groups(self):
-            return {"base": sx.optim.ParamGroup(sx.optim.PathContains("0"), ratio=0)}
+            return {"base": sx.optim.ParamGroup(sx.optim.PathContains(0), ratio=0)}
 
     run = sx.setup(Adapter(), batches())
     run.export(tmp_path, weights="trained")

@@ -153,13 +153,11 @@ def test_no_file_or_display_holds_a_secret(private):
 @pytest.mark.parametrize("change", [{"api_key": "S3C-new"}, {"source": Hub(pin=1)}])
 def test_a_changed_secret_graph_constant_is_noticed(private, change):
     changed = Private(**change)
-    for read in (
-        lambda: sx.load(changed, private[0]),
-        lambda: plain(changed, run_dir=private[0], resume=True),
-    ):
-        with pytest.raises(sx.SetupError, match=f"GraphConst {next(iter(change))} was") as caught:
-            read()
-        assert not LEAK.search(str(caught.value))
+    with pytest.raises(sx.SetupError, match=f"GraphConst {next(iter(change))} was") as caught:
+        plain(changed, run_dir=private[0], resume=True)
+    loaded = str(sx.load(changed, private[0]))
+    assert f"{next(iter(change))} was" in loaded
+    assert not LEAK.search(str(caught.value) + loaded)
     # What explains a compile:
     assert graph_constants(changed) != graph_constants(Private()) == graph_constants(Private())
     assert not LEAK.search(str(graph_constants(changed)))
@@ -188,8 +186,9 @@ def test_a_checkpoint_that_holds_secrets_in_the_clear_resumes(tmp_path):
     manifest.write_text(json.dumps(entries))
 
     with pytest.raises(sx.SetupError, match="api_key was <hidden>") as caught:
-        sx.load(Private(api_key="S3C-new"), tmp_path)
+        plain(Private(api_key="S3C-new"), run_dir=tmp_path, resume=True)
     assert not LEAK.search(str(caught.value))
+    assert not LEAK.search(str(sx.load(Private(api_key="S3C-new"), tmp_path)))
     assert not LEAK.search(str(plain(Private(offset=1), run_dir=tmp_path, resume=True)))
     assert sx.load(Private(), tmp_path).step == 2
     resumed = plain(Private(), run_dir=tmp_path, resume=True, keep=1)

@@ -72,7 +72,8 @@ def test_a_schedule_never_runs_past_a_validation_or_a_callback():
         callbacks=[sx.every(5, lambda run: reached.append(len(spy.steps)))],
         schedules={"scale": spy},
     )
-    assert reached == [5, 6, 10, 12, 15, 16]
+    # At 12 and at 16 the best is validated again, under the new scale.
+    assert reached == [5, 6, 10, 12, 12, 15, 16, 16]
 
 
 def test_validation_sees_the_values_of_the_last_step():
