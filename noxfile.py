@@ -53,7 +53,7 @@ def notebooks(session: nox.Session) -> None:
 
 @nox.session
 def kills(session: nox.Session) -> None:
-    """Kills a run 100 times, and checks each resume to the bit."""
+    """Kills a run 100 times and a branching job 25 times, and checks each resume to the bit."""
     install(session, "test")
     session.install("torch")
     session.run(

@@ -31,17 +31,17 @@ _MOST_ITEMS = 10_000  # Of a list or a dict. More is data, which a run directory
 def record_of(experiment: Experiment, name: str, salt: str) -> Record:
     """Equal for equal values, also where the value itself is left out."""
     value = getattr(experiment, name)
-    is_device = fields_of(type(experiment))[name].marker is Marker.DEVICE
+    marker = fields_of(type(experiment))[name].marker
     if holds_a_secret(value, name, experiment):
-        text = f"{fingerprint_of(value):08x}"
+        text = f"{stable(value)} #{fingerprint_of(value):08x}"
         return {"withheld": publishable(experiment, name, text, salt)}
-    if is_device and _arrays_in(value, name):
+    if marker is Marker.DEVICE and _arrays_in(value, name):
         return {"arrays": f"{fingerprint_of(value):08x}", **_layout_of(value, name)}
     with contextlib.suppress(TypeError):
         return {"value": _encoded(value)}
-    if fields_of(type(experiment))[name].marker is Marker.GRAPH_CONST or callable(value):
-        return {"opaque": stable(value) if hasattr(value, "__name__") else type(value).__name__}
-    return {"opaque": type(value).__name__}
+    if marker is Marker.HOST and not hasattr(value, "__name__"):  # Such as a client or a data set.
+        return {"opaque": type(value).__name__}
+    return {"opaque": stable(value)}
 
 
 def arrays_of(experiment: Experiment, records: Mapping[str, Record]) -> Named:

@@ -34,7 +34,9 @@ def loader(seed):
 
 
 def replacing():
-    run = sx.train(Regression(), loader(0), optimizer=OptimizerConfig(learning_rate=0.1), max_steps=10)
+    run = sx.train(
+        Regression(), loader(0), optimizer=OptimizerConfig(learning_rate=0.1), max_steps=10
+    )
     changes = {
         "a Device value": {"experiment": Regression(scale=2.0)},
         "the rate": {"optimizer": OptimizerConfig(learning_rate=0.01)},

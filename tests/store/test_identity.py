@@ -118,3 +118,16 @@ def test_format_1_gives_its_scalar_fields_and_can_be_trained_on():
     run = loaded.replace(loader=make.Counting(), optimizer=None, schedules=None, val=[np.zeros(2)])
     assert (run.step, run.total_steps) == (5, 12)
     assert "afresh" not in sx.binding_report(run)
+
+
+def test_an_object_that_cannot_be_stored_is_not_taken_for_the_default(tmp_path):
+    class Solver(eqx.Module):
+        order: int
+
+    class Solving(Regression):
+        solver: sx.GraphConst[Solver] = Solver(1)
+
+    saved(Solving(solver=Solver(4)), tmp_path)
+    with pytest.raises(sx.SetupError, match=r"Solving\.solver, which could not be stored"):
+        sx.load(Solving, tmp_path)
+    assert "Changed" not in sx.binding_report(sx.load(Solving(solver=Solver(4)), tmp_path))
