@@ -60,7 +60,7 @@ class Server:
 
 
 def send(**message):
-    print(json.dumps(message), flush=True)
+    os.write(1, f"{json.dumps(message)}\n".encode())  # In one piece, as a kill may come.
 
 
 def train(name, run_dir, number=signal.SIGKILL, step=None, delay=0.0, in_save=False):
