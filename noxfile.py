@@ -72,7 +72,7 @@ def signals(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The examples in full, with the fine-tune, which downloads distilgpt2."""
+    """The longer tests, and the examples in full. The fine-tune downloads distilgpt2."""
     install(session, "test,finetune")
     session.install("torch", "transformers")
     elsewhere = ["--ignore=tests/store/test_kills.py", "--ignore=tests/loop/test_any_line.py"]

@@ -7,9 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import substrax_eqx as sx
 from substrax_eqx.optim import OptimizerConfig
+
+
+def slow(*cases):
+    """Further cases of a test, which only `nox -s slow` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def dataset(rows=64, seed=0):

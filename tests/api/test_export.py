@@ -44,6 +44,7 @@ np.save("y.npy", np.concatenate([forward({"x": part}) for part in (x[:1], x[1:])
 """
 
 
+@pytest.mark.slow
 def test_predicts_at_other_sizes_without_equinox(tmp_path):
     """Its `forward` has BatchNorm, dropout and `len(x)`."""
     start = sx.setup(Stateful(), batches())

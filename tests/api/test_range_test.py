@@ -14,7 +14,8 @@ def sgd(rate):
     return OptimizerConfig(optimizer_type="sgd", learning_rate=rate)
 
 
-@pytest.mark.parametrize("kind", ["adam", pytest.param("sgd", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["adam", "sgd"])
 def test_the_suggestion_trains_digits(kind):
     experiment = digits.Digits(smoothing=0.0)
     train, val = digits.data(experiment)

@@ -18,7 +18,15 @@ from hypothesis import strategies as st
 
 import substrax_eqx as sx
 from substrax_eqx.optim import OptimizerConfig, ParamGroup, PathContains
-from tests.common import Regression, assert_same_run, batches, dataset, squared_error, xla_compiles
+from tests.common import (
+    Regression,
+    assert_same_run,
+    batches,
+    dataset,
+    slow,
+    squared_error,
+    xla_compiles,
+)
 from tests.store import scenarios
 from tests.store.helpers import contents, plain, read_lines, saved_steps
 
@@ -60,7 +68,7 @@ def check_sequence(kind, moves):
         assert_same_run(run.best(), whole.best())
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["groups and ema", "manual", *slow("lbfgs", "four devices")])
 def test_each_way_of_going_on_equals_the_uninterrupted_run(kind):
     check_sequence(kind, [(9, "load"), (2, "branch"), (0, "replace"), (6, "resume")])
 

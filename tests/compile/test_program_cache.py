@@ -38,6 +38,7 @@ class Fresh(Regression):
         return self.weights.mean() * super().loss(model, batch)
 
 
+@pytest.mark.slow
 def test_new_values_compile_nothing_even_with_fresh_lambdas():
     def run(experiment, rate, **settings):
         loader = sx.ArrayLoader(dataset(seed=settings["seed"]), 8, shuffle=True)

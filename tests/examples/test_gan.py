@@ -18,6 +18,7 @@ class Recorded(gan.GAN):
         return sx.Step(step.model, step.optimizers, step.loss, terms=terms)
 
 
+@pytest.mark.slow
 def test_the_first_steps_equal_a_hand_written_loop():
     experiment = Recorded(width=8, critic_steps=2, batch_size=16, max_steps=20)
     loader = list(gan.mixture(20 * 32).reshape(20, 32, 2))

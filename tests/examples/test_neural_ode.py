@@ -43,6 +43,7 @@ class NeuralODE(sx.Experiment):
         return OptimizerConfig(optimizer_type="sgd", learning_rate=0.5)
 
 
+@pytest.mark.slow
 def test_learns_the_vector_field_and_survives_a_failed_solve():
     train = [spirals(8, seed) for seed in range(10)]
     too_long = train[0] | {"ts": 10 * TIMES}  # It needs more solver steps than are allowed.

@@ -133,6 +133,7 @@ class Deep(Regression):
         }
 
 
+@pytest.mark.slow
 def test_fsdp_leaves_each_device_a_quarter():
     def whole_matrices():
         gc.collect()
@@ -155,6 +156,7 @@ def sharded_model(mesh):
     return eqx.tree_at(lambda m: m.layers[0].weight, model, weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "names_mesh", "fsdp"),
     [(Mesh, True, False), (Mesh, False, False), (jax.make_mesh, True, True)],

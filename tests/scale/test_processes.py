@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import substrax_eqx as sx
-from tests.common import batches
+from tests.common import batches, slow
 from tests.scale.experiments import (
     Wide,
     assert_close,
@@ -101,7 +101,10 @@ AFTERWARDS = {
 }
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+QUICK = ["fsdp_matches_one_process_and_writes_one_log", *AFTERWARDS, "a_save_fails"]
+
+
+@pytest.mark.parametrize("scenario", [*QUICK, *slow(*(n for n in SCENARIOS if n not in QUICK))])
 def test_two_processes(scenario, folder):
     if (failure := folder / f"{scenario}.failed").exists():
         pytest.fail(failure.read_text(), pytrace=False)

@@ -191,6 +191,7 @@ class Branching(Regression):
         return squared_error(model, batch)
 
 
+@pytest.mark.slow
 def test_under_disable_jit_a_hook_may_need_concrete_values():
     data = planted(2, value=100)
     with jax.disable_jit(), pytest.raises(ValueError, match="Too large") as caught:

@@ -10,7 +10,7 @@ import pytest
 
 import substrax_eqx as sx
 from substrax_eqx.optim import Rule, switch_at
-from tests.common import Stateful, assert_same_run, batches
+from tests.common import Stateful, assert_same_run, batches, slow
 from tests.schedules.probes import STEPS, assert_same_state, group, refusal
 
 START = {"head": np.array([-1.2, 1.0, 0.5]), "stem": np.array([0.3])}
@@ -192,7 +192,7 @@ def test_layer_state_advances_once_a_step():
     assert not eqx.tree_equal(searched.model, plain.model)
 
 
-@pytest.mark.parametrize("bad", [{1}, {3}, {4}, {5}, {8}, {3, 4, 5}, {2, 4, 7, 8}], ids=str)
+@pytest.mark.parametrize("bad", [{2, 4, 7, 8}, *slow({1}, {3}, {4}, {5}, {8}, {3, 4, 5})], ids=str)
 def test_the_guard_keeps_a_failed_search_out_wherever_it_falls_in_a_call(bad):
     def train(size, **settings):
         shifts = [np.inf if t in bad else shift for t, shift in enumerate(SHIFTS, start=1)]

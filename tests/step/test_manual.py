@@ -11,7 +11,7 @@ import pytest
 import substrax_eqx as sx
 from substrax_eqx.optim import Optimizer, create_optimizer
 from substrax_eqx.testing import assert_max_compiles, assert_resumes
-from tests.common import Regression, Stateful, assert_same_run, batches, squared_error
+from tests.common import Regression, Stateful, assert_same_run, batches, slow, squared_error
 from tests.schedules.probes import (
     Players,
     T,
@@ -209,7 +209,9 @@ def poisoned(bad, what=0, count=8):
 
 
 @pytest.mark.parametrize("what", [0, 1], ids=["parameters", "loss"])
-@pytest.mark.parametrize("bad", [{1}, {2}, {4}, {5}, {8}, {3, 4, 5}, {1, 2, 4, 6, 7, 8}], ids=str)
+@pytest.mark.parametrize(
+    "bad", [{3, 4, 5}, *slow({1}, {2}, {4}, {5}, {8}, {1, 2, 4, 6, 7, 8})], ids=str
+)
 def test_the_guard_keeps_a_bad_step_out_wherever_it_falls_in_a_call(bad, what):
     def train(loader, steps, size=None, until=None, **settings):
         schedules = {"learning_rate": lambda total: lambda t: 0.01 * steps[t - 1]}

@@ -68,9 +68,8 @@ def test_an_unchanged_experiment(case):
     assert (product_types(narrow), product_types(wide)) == ({"bf16"}, {"f32"})
 
 
-@pytest.mark.parametrize(
-    "case", [players, *(pytest.param(case, marks=pytest.mark.slow) for case in (cnn, text))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [players, cnn, text])
 def test_it_trains_as_in_float32(case):
     experiment, loader, settings = case()
     narrow, wide = (sx.train(experiment, loader, **settings, **more) for more in (BF16, {}))

@@ -34,8 +34,8 @@ def assert_finishes_as(whole, whole_dir, result, run_dir):
 
 
 def test_a_run_killed_in_a_save_between_saves_and_by_sigterm_ends_the_same(server, tmp_path):
-    run = scenarios.setup("array", run_dir=tmp_path / "whole", log_every=1).train()
-    whole, path = {"fingerprint": scenarios.fingerprint(run)}, tmp_path / "killed"
+    whole = server.run(forks.train, name="array", run_dir=tmp_path / "whole")
+    path = tmp_path / "killed"
 
     def train(**signal):
         return server.run(forks.train, name="array", run_dir=path, **signal)
@@ -46,7 +46,7 @@ def test_a_run_killed_in_a_save_between_saves_and_by_sigterm_ends_the_same(serve
     assert train(step=21, number=signal.SIGTERM)["exit"] == 128 + signal.SIGTERM
     last_logged = read_lines(path / "metrics.jsonl")[-1]["step"]
     result = train()
-    assert 21 <= result["resumed"] == last_logged < run.step
+    assert 21 <= result["resumed"] == last_logged < whole["step"]
     assert_finishes_as(whole, tmp_path / "whole", result, path)
 
 

@@ -50,6 +50,7 @@ def test_a_large_state_is_saved_on_time_once_its_buffer_is_ready(tmp_path, monke
     assert saved_steps(tmp_path)[0] < 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"mesh": "all", "fsdp": True}], ids=["one device", "fsdp"])
 def test_large_checkpoints_share_a_buffer_and_keep_their_own_steps(layout, tmp_path):
     noisy = optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.adam(0.01))  # It holds a key.

@@ -79,6 +79,7 @@ def two_shapes():
     return [*batches(3), *batches(2, size=4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [batches, shuffled, Unsized, two_shapes, torch_loader, grain_loader]
 )
