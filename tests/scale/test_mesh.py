@@ -244,6 +244,7 @@ def test_divergence_gives_the_last_good_run():
 FSDP = LAYOUTS["fsdp"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [(FSDP, {}), ({}, FSDP)], ids=["4 to 1", "1 to 4"])
 def test_resumes_on_another_device_count(first, then, tmp_path):
     everything(run_dir=tmp_path, **first).train(until=3)

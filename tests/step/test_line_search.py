@@ -147,6 +147,7 @@ class Counted(Valley):
         return optax.lbfgs(linesearch=search)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedules", "fresh"),
     [({}, 1), ({"shift": 1.25}, 1), (listed(SHIFTS), 4), (listed(np.linspace(1, 2, 8)), STEPS)],
@@ -159,6 +160,7 @@ def test_the_gradient_is_reused_whenever_nothing_changed(schedules, fresh):
     assert len(EVALUATIONS) == STEPS + fresh
 
 
+@pytest.mark.slow
 def test_a_switch_is_adam_then_a_fresh_lbfgs():
     adam = optax.inject_hyperparams(optax.adam)(1.0)
     schedules = listed(SHIFTS) | {"learning_rate": lambda total: lambda t: 0.01 * t}

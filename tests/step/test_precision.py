@@ -61,6 +61,7 @@ def players():
     return gan.GAN(width=8, critic_steps=1, max_steps=8), [gan.mixture(16)], {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [cnn, text, players])
 def test_an_unchanged_experiment(case):
     experiment, loader, settings = case()

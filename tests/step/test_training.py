@@ -223,6 +223,7 @@ def test_strict_promotion():
     assert run.step == 4 and run.skipped == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_x64(dtype):
     def cast(tree):
