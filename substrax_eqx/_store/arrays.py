@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
 from .._core.arrays import bits_of, total_bytes
@@ -124,7 +123,7 @@ def read_arrays(
         if "array" in entry and like is None:
             wanted[entry["array"]] = on_host
         elif "array" in entry and like is not None:
-            sharding = like.sharding or SingleDeviceSharding(placement.devices[0])
+            sharding = like.sharding or placement.put(np.int32(0)).sharding
             wanted[entry["array"]] = orbax.ArrayRestoreArgs(sharding=sharding)
     with checkpointer:
         restore = orbax.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
