@@ -17,14 +17,13 @@ from jaxtyping import Array
 from .._compile.program import DONATED_BYTES
 from .._core.arrays import is_key, total_bytes
 from .._core.errors import SetupError
-from .._progress.log_rows import rows_of
 from .._progress.snapshot import Progress, Snapshot
 from .._step.state import TrainState
-from ..loggers import JSONLines, RunInfo
 from . import apart, sealed
 from .description import ArrayLayout, Provenance, RunDescription
 from .directory import FORMAT, RunDirectory
 from .history_files import HistoryWriter
+from .metrics_log import MetricsLog
 from .writer import CheckpointWriter
 
 _REST_FACTOR = 50  # New bests are saved for at most one part in this many of the time.
@@ -44,20 +43,6 @@ class _Moment(NamedTuple):
     def of(cls, progress: Progress) -> "_Moment":
         judged = progress.standing.judged
         return cls(progress.step, progress.validated, judged, -progress.callbacks_owed)
-
-
-class _Metrics(JSONLines):
-    """The directory's own log. The directory has its report, and guards against other runs."""
-
-    def start(self, info: RunInfo) -> None:
-        self.open_after(info.step)
-
-    def catch_up(self, progress: Progress, after: int, every: int) -> None:
-        """Writes the rows of steps that were trained before the run had this directory."""
-        self.open_after(after)
-        with contextlib.closing(self):
-            for step, row in sorted(rows_of(progress.history, after, every, progress.step).items()):
-                self.log(step, row)
 
 
 class Saver:
@@ -89,7 +74,7 @@ class Saver:
         keep: int,
         log_every: int,
     ) -> None:
-        self.logger = _Metrics(directory.metrics)
+        self.logger = MetricsLog(directory.metrics)
         self._directory = directory
         self._description = description
         self._provenance = provenance
